@@ -1,20 +1,26 @@
 """Files that released versions wrote must open whole for good. Add a folder for a new format; never edit one.
 
-`found.json` is what the golden decoder read from the stock model that `converted.onnx` was made of.
+Each JSON file of boxes is what the golden decoder read from the stock export that its model was made of.
 """
 
 import json
+import runpy
 import shutil
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 from tests.support import assert_same
 from trtyolo import Detector, convert
 from trtyolo.builder.recipes import load_recipe
+from trtyolo.cli import run
 from trtyolo.plans.engine_file import Engine
 
 V1 = Path(__file__).with_name("v1")
+SERVED = V1 / "triton" / "served"
 IMAGE = (np.indices((150, 220, 3)).transpose(1, 2, 3, 0) // [9, 13, 1] @ [37, 91, 70] % 256).astype(np.uint8)
 
 
@@ -51,3 +57,40 @@ def test_a_calibration_of_format_1_is_found_and_used(tmp_path, monkeypatch):
     assert phases == {"Reading images"}
     found, wanted = (Detector(model, "cpu")(image) for model in (tmp_path / "int8.onnx", V1 / "converted.onnx"))
     np.testing.assert_allclose(found.confidence[:10], wanted.confidence[:10], atol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("name", "px", "score"), [("anchors-masks", 0.01, 1e-4), ("pose-classic", 0.01, 1e-4), ("direct-fp16", 0.2, 2e-3)]
+)
+def test_each_kind_of_head_of_format_1_runs_in_the_graph_and_on_the_host(name, px, score):
+    detector = Detector(V1 / "models" / f"{name}.onnx", "cpu")
+    wanted = json.loads((V1 / "models" / f"{name}.json").read_text())
+    in_graph, on_host = detector(IMAGE), detector(IMAGE, max_det=11)
+    assert (in_graph.host_finished, on_host.host_finished) == (False, True)
+    assert_same(in_graph, wanted, px, score)
+    assert_same(on_host[: len(in_graph)], wanted, px, score)
+
+
+def test_a_calibration_of_format_1_is_found_from_the_stock_export_too(tmp_path, monkeypatch):
+    shutil.copytree(V1 / "calibration", tmp_path / "calibration")
+    monkeypatch.setenv("TRTYOLO_CACHE", str(tmp_path))
+    phases = set()
+    options = {"precision": "int8", "calibrate": [IMAGE[:96, :128]], "progress": lambda phase, *_: phases.add(phase)}
+    convert(SERVED / "1" / "model.onnx", tmp_path / "int8.onnx", **options)
+    assert phases == {"Converting", "Reading images"}
+
+
+def test_a_triton_repository_of_format_1_is_served(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton_python_backend_utils", SimpleNamespace())
+    model = runpy.run_path(str(SERVED / "1" / "model.py"))["TritonPythonModel"]()
+    del sys.modules[type(model).__module__]  # It holds the stand-in for Triton's own module.
+    model.initialize({"model_repository": SERVED, "model_version": "1", "model_instance_kind": "CPU"})
+    assert model._detector.description.batch == (1, 4, 8)
+    assert_same(model._detector(IMAGE, max_det=10), json.loads((V1 / "models" / "direct-fp16.json").read_text()))
+    model.finalize()
+
+
+def test_a_triton_repository_of_format_1_gains_a_version(tmp_path):
+    shutil.copytree(SERVED.parent, tmp_path / "models")
+    assert run(["triton", str(SERVED / "1" / "model.onnx"), "-o", str(tmp_path / "models"), "--name", "served"]) == 0
+    assert sorted(path.name for path in (tmp_path / "models" / "served").iterdir()) == ["1", "2", "config.pbtxt"]

@@ -1,0 +1,1 @@
+from trtyolo.deploy.triton_model import TritonPythonModel
