@@ -5,16 +5,17 @@ python graph/01_cut_head.py yolov8n.onnx body.onnx
 
 import sys
 
-from trtyolo.graphs import to_model
-from trtyolo.onnx_file import load_model, save_model
-from trtyolo.surgery.cut import cut_body
-from trtyolo.surgery.options import Options
-from trtyolo.surgery.stock import read_stock
+from trtyolo.families.export import read_export
+from trtyolo.model.onnx_file import load_model, save_model
+from trtyolo.model.options import Options
+from trtyolo.surgery.cut import set_opset
+from trtyolo.surgery.graph import to_model
+from trtyolo.surgery.rewrites import run_rewrites
 
 source, target = sys.argv[1:] if len(sys.argv) == 3 else sys.exit(__doc__)
-stock = read_stock(load_model(source), source, Options())
-body = cut_body(stock, stock.size_hw)
-save_model(to_model(body), target)
+export = read_export(load_model(source), source, Options())
+job = run_rewrites(export.surgery(export.plan(Options())), last=set_opset)
+save_model(to_model(job.graph), target)
 
-for stride, branches in zip(stock.head.strides, stock.reading.branches, strict=True):
+for stride, branches in zip(export.head.strides, job.branches, strict=True):
     print(f"stride {stride}: {', '.join(branches)}")

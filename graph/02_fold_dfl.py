@@ -5,28 +5,18 @@ python graph/02_fold_dfl.py yolov8n.onnx decoded.onnx
 
 import sys
 
-import numpy as np
-
-from trtyolo.graphs import to_model
-from trtyolo.onnx_file import load_model, save_model
-from trtyolo.surgery.cut import cut_body
-from trtyolo.surgery.flatten import flatten
+from trtyolo.families.export import read_export
+from trtyolo.model.onnx_file import load_model, save_model
+from trtyolo.model.options import Options
 from trtyolo.surgery.fold_dfl import fold_dfl
-from trtyolo.surgery.ops import Ops
-from trtyolo.surgery.options import Options
-from trtyolo.surgery.select import select
-from trtyolo.surgery.stock import read_stock
+from trtyolo.surgery.graph import to_model
+from trtyolo.surgery.rewrites import run_rewrites
 
 source, target = sys.argv[1:] if len(sys.argv) == 3 else sys.exit(__doc__)
-stock = read_stock(load_model(source), source, Options())
-ops = Ops(cut_body(stock, stock.size_hw))
+options = Options(classic=True, top_k=1024)  # The export's own input, and conf 0.25.
+export = read_export(load_model(source), source, options)
+job = run_rewrites(export.surgery(export.plan(options)), last=fold_dfl)
 
-logits = flatten(ops, stock.reading)
-conf, agnostic = ops.constant(np.float32([[0.25]])), ops.constant(np.float32([[0]]))
-best = select(ops, logits, stock.head, 1024, conf, agnostic > 0)  # TensorRT 10.3 takes no boolean constant.
-candidates = fold_dfl(ops, logits, best, stock.head, stock.size_hw)
-
-ops.graph.outputs = []
 for name in "xyxy", "score", "class_id", "valid":
-    ops.output(name, getattr(candidates, name))
-save_model(to_model(ops.graph), target)
+    job.ops.output(name, getattr(job.candidates, name))
+save_model(to_model(job.graph), target)

@@ -26,23 +26,21 @@ import numpy as np
 import onnx
 
 import trtyolo
-from trtyolo.builder.engine import build_engine
+from trtyolo.core.letterbox import PAD, Letterbox
+from trtyolo.core.reporting import as_text, median, seconds
+from trtyolo.engine.builder import build_engine
+from trtyolo.engine.targets import choose_toolchain
 from trtyolo.golden.boxes import iou
-from trtyolo.letterbox import PAD, Letterbox
-from trtyolo.onnx_file import describe, description_of, load_model
+from trtyolo.model.onnx_file import describe, description_of, load_model
+from trtyolo.model.options import BuilderOptions
+from trtyolo.model.thresholds import CONF, IOU, MAX_DET
 from trtyolo.precision.fp16 import to_fp16
-from trtyolo.runtime.cuda.driver import new_stream, on_device, pycuda
-from trtyolo.runtime.cuda.graph import Graph
+from trtyolo.runtime.cuda.driver import CudaGraph, device_seconds, new_stream, on_device, pycuda
 from trtyolo.runtime.cuda.kernel import LetterboxKernel
-from trtyolo.runtime.cuda.memory import Layout, Mirror
+from trtyolo.runtime.cuda.memory import BufferLayout, HostDeviceBuffer
 from trtyolo.runtime.cuda.network import Network
-from trtyolo.runtime.cuda.stages import device_seconds
 from trtyolo.runtime.cuda.taps import sampling, source_dtype
-from trtyolo.runtime.timing import median, seconds
-from trtyolo.tables import as_text
-from trtyolo.thresholds import CONF, IOU, MAX_DET
 from trtyolo.workflows.bench import SIZES_WH, Latency, hardware, sample_pictures, throughput, turns
-from trtyolo.workflows.load import local_toolchain
 
 OURS, HOST, DEVICE = "trtyolo", "(a) host letterbox and NMS", "(b) whole frame, GPU NMS"
 
@@ -55,21 +53,21 @@ class Recipe:
         self.network = network = Network(engine)
         cleanup.callback(network.close)
         cleanup.callback(vars(self).clear)
-        self.cleanup, self.context = cleanup, network.new_context()
+        self.cleanup = cleanup
         self.addresses, self.views = {}, {}
         wanted = {name: row for name, row in network.outputs.items() if downloads(name)}
         self.inputs, self.outputs = self.mirror(network.inputs), self.mirror(wanted)
         self.mirror({name: row for name, row in network.outputs.items() if name not in wanted})
-        network.bind(self.context, 1, self.addresses, self.allocate(network.activation_bytes).address)
+        self.context = network.bind(1, self.addresses, self.allocate(network.activation_bytes).address, self.stream)
 
     def allocate(self, nbytes):
-        memory = Mirror(max(nbytes, 1))
+        memory = HostDeviceBuffer(max(nbytes, 1))
         memory.host.fill(0)
         self.cleanup.callback(memory.free)
         return memory
 
     def mirror(self, rows):
-        layout = Layout(rows, 1)
+        layout = BufferLayout(rows, 1)
         memory = self.allocate(layout.nbytes)
         self.addresses |= layout.addresses(memory.address)
         self.views |= layout.views(memory.host)
@@ -86,7 +84,7 @@ class Recipe:
 
         enqueue()
         self.stream.synchronize()
-        self.graph = Graph(enqueue, self.stream)
+        self.graph = CudaGraph(enqueue, self.stream)
         self.cleanup.callback(self.graph.close)
 
     def run(self):
@@ -136,8 +134,7 @@ class DeviceRecipe(Recipe):
         self.pixels = self.allocate(max(3 * width * height for width, height in SIZES_WH))
         self.source, self.box = self.allocate(source_dtype(self.size_hw).itemsize), None
         self.upload(self.source)
-        kernel = LetterboxKernel(self.size_hw, np.uint8)
-        cleanup.callback(kernel.close)
+        kernel = LetterboxKernel(self.size_hw, np.uint8, engine.description.preprocess, cleanup)
         self.capture(partial(kernel.enqueue, self.source.address, self.addresses["images"], 1, self.stream))
 
     def __call__(self, frame):
@@ -163,7 +160,7 @@ def engine_seconds(engine, repeats):
         recipe.upload(recipe.inputs)
         enqueue()
         recipe.stream.synchronize()
-        graph = Graph(enqueue, recipe.stream)
+        graph = CudaGraph(enqueue, recipe.stream)
         cleanup.callback(graph.close)
         del enqueue  # TensorRT wants a context destroyed before its engine.
         return median(partial(device_seconds, graph.launch, recipe.stream), repeats)
@@ -171,7 +168,7 @@ def engine_seconds(engine, repeats):
 
 def build_here(path):
     model = onnx.load(path)
-    return build_engine(model, description_of(model, path), path.name, local_toolchain())
+    return build_engine(model, description_of(model, path), path.name, choose_toolchain(), BuilderOptions())
 
 
 def unconverted(stock, description):
@@ -261,7 +258,8 @@ def compare(stock, images=None, weights=None, precision="fp16", duration=5.0, bu
     """`build` makes an engine of an ONNX file."""
     pictures = sample_pictures(images)
     with contenders(stock, precision, build) as (detect, ways, engines):
-        print(f"{stock} ({precision}, batch 1), run by {detect.executor.name}\non {hardware(detect.device)}")
+        print(f"{stock} ({precision}, batch 1), run by {detect.executor.name} {detect.executor.version}")
+        print(f"on {hardware(detect.device)}")
         repeats = max(round(20 * duration), 1)
         alone = {name: 1000 * engine_seconds(engines[name], repeats) for name in (OURS, HOST)}
         alone[DEVICE] = alone[f"{OURS}, from a torch CUDA tensor"] = alone[OURS]

@@ -27,7 +27,7 @@ import importlib.util
 
 import cv2
 
-from trtyolo.builder.recipes import shipped_recipes
+from trtyolo.engine.recipes import shipped_recipes
 from trtyolo.demo.scenes import scene
 
 assert importlib.util.find_spec("torch") is None

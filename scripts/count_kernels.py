@@ -10,8 +10,9 @@ import sys
 import onnx
 import tensorrt_rtx as trt
 
-from trtyolo.onnx_file import load_model
-from trtyolo.workflows.convert import prepare
+from trtyolo.conversion import prepare
+from trtyolo.model.onnx_file import load_model
+from trtyolo.model.options import Options
 
 
 class Transcript(trt.ILogger):
@@ -25,7 +26,7 @@ class Transcript(trt.ILogger):
 
 if len(sys.argv) != 2 or sys.argv[1].startswith("-"):
     sys.exit(__doc__)
-model, _ = prepare(load_model(sys.argv[1]), sys.argv[1], "fp16", {})
+model, _ = prepare(load_model(sys.argv[1]), sys.argv[1], "fp16", Options())
 builder = trt.Builder(log := Transcript())
 network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
 parser = trt.OnnxParser(network, log)

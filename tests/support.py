@@ -12,7 +12,7 @@ import pytest
 from pycocotools import mask as coco_mask
 
 from tests.conftest import ROOT
-from trtyolo.letterbox import Letterbox
+from trtyolo.core.letterbox import Letterbox
 
 
 @cache

@@ -9,11 +9,11 @@ from pycocotools import mask as coco_mask
 from tests import exports
 from tests.support import assert_same, run_stock
 from trtyolo import Detector, TrtyoloError
+from trtyolo.core.masks import Masks
 from trtyolo.demo import MODEL
 from trtyolo.demo.scenes import scene
 from trtyolo.golden import decode_yolo_output
-from trtyolo.masks import Masks
-from trtyolo.records import as_record
+from trtyolo.media.records import as_record
 
 IMAGE = scene(0).image
 CROWD = scene(1, count=150).image

@@ -19,7 +19,7 @@ from trtyolo import TrtyoloError
 from trtyolo.cli import run
 from trtyolo.demo import MODEL
 from trtyolo.media.video import Video, video_writer
-from trtyolo.runtime.pending import Courier, Pending
+from trtyolo.runtime.futures import DetectionFuture, ResultThread
 
 resource = pytest.importorskip("resource", reason="needs POSIX")
 
@@ -148,7 +148,7 @@ def test_a_kill_leaves_earlier_output_and_no_cache_entry(request, inputs, out, m
         (lambda text: bytes(len(text)), "is damaged"),
         (lambda text: b"\xff" + text, "is not UTF-8"),
         (lambda text: text.replace(b'"size_hw"', b'"size_hv"'), "is damaged .*size_hw"),
-        (lambda text: text.replace(b'"format": 1', b'"format": 9'), "is in format 9"),
+        (lambda text: text.replace(b'"format": 2', b'"format": 9'), "is in format 9"),
     ],
     ids=["empty", "cut short", "zeroed", "not text", "a field lost", "newer"],
 )
@@ -172,10 +172,10 @@ def test_a_run_of_jpegs_that_ends_inside_one_is_an_error(tmp_path):
 
 
 def test_a_callback_that_exits_strands_no_later_result(caplog):
-    courier, released = Courier(), Event()
-    first, second = (courier.deliver(Pending(released.wait)) for _ in range(2))
+    results, released = ResultThread(), Event()
+    first, second = (results.deliver(DetectionFuture(released.wait)) for _ in range(2))
     first.add_done_callback(sys.exit)
     released.set()
-    courier.close()
+    results.close()
     assert not wait([first, second], timeout=0).not_done
     assert "SystemExit" in caplog.text

@@ -9,9 +9,9 @@ import trtyolo
 from tests import exports
 from tests.support import assert_same, run_stock
 from trtyolo import Detector, TrtyoloError
+from trtyolo.engine.files import Engine
 from trtyolo.golden import decode_yolo_output
-from trtyolo.onnx_file import cpu_session
-from trtyolo.plans.engine_file import Engine
+from trtyolo.model.onnx_file import cpu_session
 
 IMAGE, OTHER = np.random.default_rng(3).integers(0, 256, (2, *exports.SIZE, 3), np.uint8)
 

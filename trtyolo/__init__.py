@@ -9,10 +9,10 @@ from trtyolo.detections import Detections
 from trtyolo.errors import ParityError, TrtyoloError
 
 if TYPE_CHECKING:
+    from trtyolo.conversion import convert
     from trtyolo.detector import Detector
-    from trtyolo.parity.run import verify
+    from trtyolo.parity.verify import verify
     from trtyolo.workflows.build import build
-    from trtyolo.workflows.convert import convert
 
 __all__ = ["Detections", "Detector", "ParityError", "TrtyoloError", "build", "convert", "golden", "verify"]
 
@@ -20,7 +20,7 @@ __all__ = ["Detections", "Detector", "ParityError", "TrtyoloError", "build", "co
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Loaded on first use, so that the golden decoder costs NumPy alone and serving never loads the builder.
-_HOMES = {"Detector": "detector", "build": "workflows.build", "convert": "workflows.convert", "verify": "parity.run"}
+_HOMES = {"Detector": "detector", "build": "workflows.build", "convert": "conversion", "verify": "parity.verify"}
 
 
 def __getattr__(name: str) -> object:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from trtyolo.arrays import Array, Size
+from trtyolo.core.masks import Masks
+from trtyolo.core.types import Array, Size
 from trtyolo.errors import TrtyoloError
-from trtyolo.masks import Masks
 
 
 @dataclass(eq=False)
@@ -33,6 +33,20 @@ class Detections:
     """What `mask` is made from."""
     host_finished: bool = False
     """The graph could not prove its NMS exact for this image, so the golden decoder finished it."""
+
+    def __post_init__(self) -> None:
+        count = self.confidence.size
+        fits = self.xyxy.shape == (count, 4) and self.confidence.shape == self.class_id.shape == (count,)
+        if not fits or self.keypoints is not None or self.xywhr is not None or self.masks is not None:
+            self._check_columns(count)
+
+    def _check_columns(self, count: int) -> None:
+        points = self.keypoints.shape[1:2] if self.keypoints is not None else ()
+        rows = {"xyxy": (4,), "confidence": (), "class_id": (), "keypoints": (*points, 3), "xywhr": (5,), "masks": (4,)}
+        for name, row in rows.items():
+            column = getattr(self, name)
+            if column is not None and (shape := getattr(column, "windows", column).shape) != (count, *row):
+                raise TrtyoloError(f"{name} has shape {shape}, and {count} detections need {(count, *row)}.")
 
     def __len__(self) -> int:
         return len(self.confidence)

@@ -1,37 +1,48 @@
 """The front door: a model and pictures in, `Detections` out."""
 
+import logging
 import threading
-import traceback
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import closing
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
+from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
 
-from trtyolo.arrays import PATH_TYPES, PathLike
-from trtyolo.description import Precision
+from trtyolo.core.files import refuse_overwrite
+from trtyolo.core.gpu import choose_device, describe_device
+from trtyolo.core.reporting import Progress, silent
+from trtyolo.core.types import PATH_TYPES, PathLike
 from trtyolo.detections import Detections
-from trtyolo.errors import TrtyoloError
-from trtyolo.media.dlpack import DeviceFrame, Pixels, gpu_of
+from trtyolo.engine.backend import full_log
+from trtyolo.engine.files import Engine, is_engine, load_engine, refuse_options
+from trtyolo.engine.targets import choose_toolchain
+from trtyolo.errors import ParityError, TrtyoloError, check_count
+from trtyolo.media.dlpack import DeviceFrame
 from trtyolo.media.frames import read_frames
-from trtyolo.media.images import Picture, is_one_picture, load_image
+from trtyolo.media.images import Picture, is_one_picture
 from trtyolo.media.sources import is_collection, is_video
-from trtyolo.progress import Progress, silent
-from trtyolo.runtime.batcher import Batcher
-from trtyolo.runtime.pending import Courier, Pending
-from trtyolo.runtime.settings import Settings
+from trtyolo.model.options import DetectorOptions, Options, Precision
+from trtyolo.model.thresholds import Classes, class_ids
+from trtyolo.runtime.cuda.driver import on_device
+from trtyolo.runtime.executor import Executor, Settings
+from trtyolo.runtime.futures import DetectionFuture, ResultThread, in_event_loop
+from trtyolo.runtime.scheduler import Scheduler
 from trtyolo.runtime.streaming import Reader, Stream
-from trtyolo.thresholds import Classes, check_count, class_ids
-from trtyolo.workflows.load import open_executor
+
+# Each kind of model imports only what it needs, as it is opened: an engine's server never loads ONNX Runtime.
+
+CPU_TOP_K = 128
+"""On a CPU the K x K matrix is the cost, and finishing a crowded image on the host is cheap."""
 
 
 class Detector:
     """Runs an engine, or an ONNX model that is stock or converted. Safe from any number of threads.
 
-    `device` is "auto", "cpu" or "cuda:N". `precision` and `options` are those of `trtyolo.convert`, for a model
-    that is not yet converted. `slots` is how many batches may be in flight.
+    `device` is "auto", "cpu" or "cuda:N". `slots` is how many batches may be in flight. `precision` and `options`
+    are those of `trtyolo.convert` and of the builder, for a model that is not an engine yet.
     """
 
     def __init__(
@@ -44,14 +55,17 @@ class Detector:
         progress: Progress = silent,
         **options: Any,
     ) -> None:
-        options = {name: value for name, value in options.items() if value is not None}
         check_count("slots", slots)
-        self.executor, self.description, self.device = open_executor(model, device, precision, options, slots, progress)
-        self._batcher = Batcher(self.executor, self.description.batch[2], slots)
-        self._courier = Courier()
+        gpu, chosen = choose_device(device), DetectorOptions.of(options)
+        self.executor = _open_executor(model, gpu, precision, chosen, slots, progress)
+        self.description, self.device = self.executor.description, "cpu" if gpu is None else f"cuda:{gpu}"
+        self._scheduler, self._results = Scheduler(self.executor), ResultThread()
+        weakref.finalize(self, self._scheduler.close)
         self._readers: set[weakref.ref[Reader]] = set()
         self._cached_settings = lru_cache(maxsize=256)(partial(Settings.choose, self.description))
         self._usual_settings = self.settings()
+        if device == "auto":
+            _announce(gpu)
 
     @property
     def class_names(self) -> tuple[str, ...]:
@@ -64,30 +78,31 @@ class Detector:
 
     def __call__(self, images: Any, **thresholds: Any) -> Detections | list[Detections]:
         """Detect in one picture, or in each of a list, a folder, a glob or a video. For `thresholds` see `settings`."""
-        settings = self.settings(**thresholds) if thresholds else self._usual_settings
-        if type(images) is np.ndarray and images.ndim == 3:
-            return self._batcher.run(load_image(images), settings)
-        if _is_alone(images):
-            return self._batcher.run(self._take(images), settings)
-        self._batcher.require_open()
+        scheduler, settings = self._scheduler, self.settings(**thresholds) if thresholds else self._usual_settings
+        if _is_single(images):
+            return scheduler.run(images, settings)
+        scheduler.require_open()
         requests = []
-        with closing(read_frames(images, self._take, feeds=False)) as frames:
+        with closing(read_frames(images, scheduler.pixels, feeds=False)) as frames:
             for read in frames:
                 if isinstance(read, TrtyoloError):
                     raise read
                 frame, borrowed = read
-                requests.append(self._batcher.add(frame.image, settings, borrowed=borrowed, more_follow=True))
-        return [self._batcher.result(request) for request in requests]
+                requests.append(scheduler.add(frame.image, settings, borrowed=borrowed, more_follow=True))
+        return [scheduler.result(request) for request in requests]
 
-    def submit(self, image: Picture, **thresholds: Any) -> Pending:
-        """Start on one picture, waiting only for a free slot.
+    def submit(self, image: Picture, **thresholds: Any) -> DetectionFuture:
+        """Start on one picture, waiting only for a free slot. Inside an event loop it does not wait at all.
 
         An array on the host may be reused once this returns, and one on the GPU once the result is there.
         """
-        settings = self.settings(**thresholds)
-        pixels = self._take(image)
-        request = self._batcher.add(pixels, settings, borrowed=not isinstance(pixels, DeviceFrame))
-        return self._courier.deliver(Pending(partial(self._batcher.result, request)))
+        scheduler, settings = self._scheduler, self.settings(**thresholds)
+        if in_event_loop():
+            request = scheduler.add_nowait(image, settings)
+        else:
+            pixels = scheduler.pixels(image)
+            request = scheduler.add(pixels, settings, borrowed=not isinstance(pixels, DeviceFrame))
+        return self._results.deliver(DetectionFuture(partial(scheduler.result, request)))
 
     def stream(
         self,
@@ -111,10 +126,10 @@ class Detector:
                 the first is raised in its place in the order.
         """
         settings = self.settings(**thresholds)
-        self._batcher.require_open()
-        reader = Reader(self._batcher, read_frames(source, self._take), settings, live, reuses_buffers)
+        self._scheduler.require_open()
+        reader = Reader(self._scheduler, read_frames(source, self._scheduler.pixels), settings, live, reuses_buffers)
         self._readers.add(weakref.ref(reader, self._readers.discard))
-        return Stream(reader, on_error)
+        return Stream(reader, on_error, self)
 
     def settings(
         self,
@@ -135,16 +150,16 @@ class Detector:
 
     def close(self) -> None:
         """Stop the streams, finish what is in flight and free the device. Submitted results stay readable."""
-        if _interrupts_a_call():  # Waiting for that call here would never end.
-            self._batcher.closed = True
+        if self._scheduler.interrupted:  # Waiting here for the call underneath would never end.
+            self._scheduler.closed = True
             threading.Thread(target=self.close, name="trtyolo-closing").start()
             return
-        self._batcher.close()
+        self._scheduler.close()
         for reference in self._readers.copy():
             if reader := reference():
                 reader.stop()
-        if not self._batcher.forked():
-            self._courier.close()
+        if not self._scheduler.forked():
+            self._results.close()
 
     def __enter__(self) -> "Detector":
         return self
@@ -152,20 +167,80 @@ class Detector:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _take(self, picture: Any) -> Pixels:
-        if (gpu := gpu_of(picture)) is not None:
-            return self.executor.borrow(picture, gpu)
-        return picture if isinstance(picture, DeviceFrame) else load_image(picture)
 
-
-def _interrupts_a_call() -> bool:
-    """Whether the caller may be a signal handler, which runs on the main thread on top of whatever was under way."""
-    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
-    on_main = threading.current_thread() is threading.main_thread()
-    return on_main and any(module.startswith(("trtyolo.runtime.", "concurrent.futures.")) for module in modules)
-
-
-def _is_alone(images: object) -> bool:
+def _is_single(images: object) -> bool:
+    if type(images) is np.ndarray:
+        return images.ndim != 4
     if isinstance(images, PATH_TYPES):
         return not (is_collection(images) or is_video(images))
     return is_one_picture(images)
+
+
+def _open_executor(
+    path: PathLike,
+    gpu: int | None,
+    precision: Precision | None,
+    options: DetectorOptions,
+    slots: int,
+    progress: Progress,
+) -> Executor:
+    if is_engine(path):
+        engine = load_engine(path)
+        refuse_options(path, precision, options)
+        if gpu is None:
+            raise engine.needs_gpu()
+    elif gpu is None:
+        return _cpu_executor(path, precision, options, slots)
+    else:
+        engine = _built_engine(path, gpu, precision, options, progress)
+
+    from trtyolo.runtime.cuda.executor import CudaExecutor
+
+    return CudaExecutor(engine, gpu, slots)
+
+
+def _built_engine(
+    path: PathLike, gpu: int, precision: Precision | None, options: DetectorOptions, progress: Progress
+) -> Engine:
+    from trtyolo.conversion import build_and_probe, prepare
+    from trtyolo.engine.cache import cached_engine
+    from trtyolo.model.onnx_file import load_model
+
+    def build() -> Engine:
+        with full_log(toolchain.trt, options.log):
+            engine, probe = build_and_probe(converted, Path(path).name, toolchain, options, progress)
+        if probe is not None and not probe:
+            raise ParityError(str(probe))
+        return engine
+
+    refuse_overwrite(filter(None, [options.log]), [path])
+    model = load_model(path)
+    with on_device(gpu):
+        toolchain = choose_toolchain(device=gpu)
+        # This runs at every start, cached or not, so it leaves out the whole-model check as the CPU path does.
+        converted = prepare(model, str(path), precision, options, progress, check=False)
+        return cached_engine(converted.model, toolchain, options, str(path), build)
+
+
+def _cpu_executor(path: PathLike, precision: Precision | None, options: DetectorOptions, slots: int) -> Executor:
+    from trtyolo.model.onnx_file import description_of, load_model
+    from trtyolo.runtime.cpu import CpuExecutor
+
+    model = load_model(path)
+    description = description_of(model, path)
+    if description is None or precision or options.given(Options):
+        from trtyolo.conversion import prepare
+
+        if description is None:
+            precision, options = precision or "fp32", options.of({"top_k": CPU_TOP_K, "batch": 1}, options.given())
+        # Nothing is written, and the head has been checked on its own, so the whole-model check is not worth its wait.
+        model, description = prepare(model, str(path), precision, options, check=False)
+    return CpuExecutor(model, description, str(path), slots)
+
+
+@cache
+def _announce(gpu: int | None) -> None:
+    if gpu is None:
+        logging.getLogger("trtyolo").warning("No NVIDIA GPU found: running on the CPU with ONNX Runtime.")
+    else:
+        logging.getLogger("trtyolo").warning("Running on cuda:%d (%s).", gpu, describe_device(gpu)[0])

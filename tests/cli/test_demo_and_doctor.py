@@ -5,11 +5,11 @@ import sys
 import cv2
 import pytest
 
-from trtyolo import extras
 from trtyolo.cli import run
+from trtyolo.core import extras, gpu
+from trtyolo.core.gpu import gpu_count
 from trtyolo.demo import MODEL
 from trtyolo.demo.scenes import scene
-from trtyolo.runtime.cuda import gpu_count
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def test_doctor_gives_a_command_for_each_gap(no_builder, capsys):
 
 
 def test_the_commands_suit_a_jetson_and_a_cuda_12_driver(tmp_path, monkeypatch):
-    monkeypatch.setattr(extras, "_JETSON_RELEASE", tmp_path / "release")
+    monkeypatch.setattr(gpu, "_JETSON_RELEASE", tmp_path / "release")
     assert extras.install_command("tensorrt", 12).endswith("pip install 'tensorrt-cu12>=10.3'")
     assert extras.install_command("tensorrt", 13).endswith("pip install 'trtyolo[tensorrt]'")
     (tmp_path / "release").write_text("# R36 (release), REVISION: 4.0\n# KERNEL_VARIANT: oot\n")

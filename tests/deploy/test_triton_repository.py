@@ -16,7 +16,7 @@ from tests.exports import anchor_based, anchor_free
 from trtyolo import Detector
 from trtyolo.cli import run
 from trtyolo.deploy.triton_config import plan_config
-from trtyolo.onnx_file import description_of
+from trtyolo.model.onnx_file import description_of
 
 messages = pytest.importorskip("tritonclient.grpc.model_config_pb2", reason="needs the interop extra")
 ONNX_TYPES = {"TYPE_FP32": "FLOAT", "TYPE_INT32": "INT32", "TYPE_UINT8": "UINT8"}

@@ -135,7 +135,7 @@ def test_each_image_has_its_own_thresholds(triton, shapes, photos, predict):
 
 def test_requests_run_as_one_batch_in_which_only_the_bad_ones_fail(triton, photos, predict):
     name = triton.write(MODEL, "patient")
-    # The batcher is told to wait for all five, so that the outcome does not depend on how fast they arrive.
+    # The scheduler is told to wait for all five, so that the outcome does not depend on how fast they arrive.
     config = triton.repository / name / "config.pbtxt"
     patience = "dynamic_batching { preferred_batch_size: 5 max_queue_delay_microseconds: 100000000 }"
     config.write_text(config.read_text().replace("dynamic_batching { }", patience))

@@ -4,10 +4,10 @@ import cv2
 import numpy as np
 import pytest
 
+from trtyolo.core.letterbox import Letterbox
 from trtyolo.golden import decode_yolo_output
 from trtyolo.golden.boxes import iou, probiou
 from trtyolo.golden.nms import greedy_nms, one_pass_nms
-from trtyolo.letterbox import Letterbox
 
 
 def test_the_worked_dfl_case_gives_a_left_edge_of_15_2():

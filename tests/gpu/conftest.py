@@ -6,7 +6,7 @@ import pytest
 from tests.gpu.rig import GpuRig, choose_backend
 from tests.runtime.cuda.models import model, variants  # noqa: F401
 from tests.simulated.worker import Worker, pytest_pyfunc_call  # noqa: F401
-from trtyolo.runtime.cuda import gpu_count
+from trtyolo.core.gpu import gpu_count
 
 _report = []
 

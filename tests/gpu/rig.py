@@ -4,14 +4,15 @@ import onnx
 
 from tests.simulated import tensorrt_double
 from trtyolo import TrtyoloError
-from trtyolo.builder.engine import build_engine
-from trtyolo.onnx_file import description_of
-from trtyolo.plans.backend import TITLES, installed_backends
-from trtyolo.plans.engine_file import Engine
-from trtyolo.runtime.cuda import describe_device
+from trtyolo.core.gpu import describe_device
+from trtyolo.engine.backend import TITLES, installed_backends
+from trtyolo.engine.builder import build_engine
+from trtyolo.engine.files import Engine
+from trtyolo.engine.targets import choose_toolchain
+from trtyolo.model.onnx_file import description_of
+from trtyolo.model.options import BuilderOptions
 from trtyolo.runtime.cuda.driver import on_device
 from trtyolo.runtime.cuda.network import Network
-from trtyolo.workflows.load import local_toolchain
 
 
 class GpuRig:
@@ -29,8 +30,10 @@ class GpuRig:
         if not path.exists():
             model = onnx.load(converted)
             with on_device(0):
-                toolchain = local_toolchain(self._backend)
-                build_engine(model, description_of(model, converted), converted.name, toolchain).save(path)
+                toolchain = choose_toolchain(self._backend)
+                build_engine(model, description_of(model, converted), converted.name, toolchain, BuilderOptions()).save(
+                    path
+                )
         return Engine.load(path)
 
     def assert_clean(self):

@@ -48,6 +48,14 @@ def _slice(x, starts, ends, axes, steps=None):
     return x
 
 
+def _along(scale, x, axis):
+    return scale.reshape([-1 if index == axis else 1 for index in range(x.dim())]) if scale.dim() else scale
+
+
+def _quantize(x, scale, zero, axis=1):
+    return (x.float() / _along(scale, x, axis).float()).round().clamp(-128, 127).to(torch.int8)
+
+
 # Each operator, and how many of its inputs are data. The rest are constants, and arrive as lists.
 OPERATORS = {
     "Abs": (torch.abs, 1),
@@ -58,8 +66,11 @@ OPERATORS = {
     "Concat": (lambda *parts, axis: torch.cat(parts, axis), 99),
     "Conv": (_convolution(functional.conv2d), 3),
     "ConvTranspose": (_convolution(functional.conv_transpose2d), 3),
+    "Cos": (torch.cos, 1),
+    "DequantizeLinear": (lambda x, scale, zero, axis=1: x.to(scale.dtype) * _along(scale, x, axis), 3),
     "Div": (lambda a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"), 2),
     "Equal": (torch.eq, 2),
+    "Exp": (torch.exp, 1),
     "Expand": (lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, shape)), 1),
     "Gather": (_gather, 2),
     "GatherElements": (lambda x, at, axis: x.gather(axis, at.long()), 2),
@@ -74,15 +85,19 @@ OPERATORS = {
     "Mul": (torch.mul, 2),
     "Not": (torch.logical_not, 1),
     "Or": (torch.logical_or, 2),
+    "Pad": (lambda x, pads: functional.pad(x, (0, pads[-1])), 1),
+    "QuantizeLinear": (_quantize, 3),
     "ReduceMax": (lambda x, axes, keepdims: x.amax(axes, bool(keepdims)), 1),
     "ReduceSum": (lambda x, axes, keepdims: x.sum(axes, bool(keepdims), dtype=x.dtype), 1),
     "Relu": (torch.relu, 1),
     "Reshape": (lambda x, shape, allowzero=0: x.reshape([n or x.shape[i] for i, n in enumerate(shape)]), 1),
     "Resize": (_resize, 1),
     "Sigmoid": (torch.sigmoid, 1),
+    "Sin": (torch.sin, 1),
     "Slice": (_slice, 1),
     "Softmax": (lambda x, axis=-1: x.softmax(axis), 1),
     "Split": (lambda x, sizes, axis: x.split(sizes, axis), 1),
+    "Sqrt": (torch.sqrt, 1),
     "Sub": (torch.sub, 2),
     "TopK": (lambda x, k, axis: tuple(x.topk(k[0], axis)), 1),
     "Transpose": (lambda x, perm: x.permute(perm), 1),

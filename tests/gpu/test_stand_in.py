@@ -7,7 +7,7 @@ import pytest
 from scripts.benchmark_recipes import unconverted
 from tests.runtime.cuda.models import frames
 from trtyolo.demo import MODEL
-from trtyolo.onnx_file import cpu_session
+from trtyolo.model.onnx_file import cpu_session
 from trtyolo.runtime.cpu import graph_inputs
 
 pytestmark = pytest.mark.gpu
@@ -21,7 +21,8 @@ def test_the_stand_in_computes_what_onnx_runtime_does(model, stock):
     from tests.gpu.stand_in import TorchGraph
 
     graph = unconverted(MODEL, model.description) if stock else onnx.load(model.path)
-    feed, _ = graph_inputs(model.description, frames(model.description.batch[2]), model.settings())
+    count = model.description.batch.largest
+    feed = graph_inputs(model.description, frames(count), [model.settings()] * count)
     ours = TorchGraph(graph, "cpu")({name: torch.from_numpy(value) for name, value in feed.items()})
     for output, expected in zip(graph.graph.output, cpu_session(graph).run(None, feed), strict=True):
         np.testing.assert_allclose(ours[output.name].numpy(), expected, atol=2e-3, err_msg=output.name)

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from trtyolo.graphs import reroute
+from trtyolo.surgery.graph import reroute
 
 
 class Editor:

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from trtyolo import TrtyoloError
-from trtyolo.parity.categories import map_categories
 from trtyolo.parity.labels import read_labels
+from trtyolo.parity.labels.categories import map_categories
 
 NAMES = ("cat", "dog", "traffic light")
 LINES = "0 0.5 0.5 0.2 0.4\n2 0.25 0.25 0.5 0.5\n"

@@ -3,8 +3,8 @@ import pytest
 
 from trtyolo import Detections
 from trtyolo.golden import decode_yolo_output
+from trtyolo.model.thresholds import Thresholds
 from trtyolo.parity.match import FIRST_FAULT, Margins, Outcome, compare, pair
-from trtyolo.thresholds import Thresholds
 
 MARGINS = Margins(score=0.1, box=0.04, mask=0.1, keypoints=0.02)
 

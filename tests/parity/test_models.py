@@ -13,8 +13,8 @@ from tests import exports
 from tests.parity.faults import Editor
 from trtyolo import TrtyoloError
 from trtyolo.demo import MODEL
-from trtyolo.graphs import reroute
-from trtyolo.parity.simulate import Session
+from trtyolo.precision.simulate import Simulation
+from trtyolo.surgery.graph import reroute
 
 SKETCHES = {
     **{end: partial(exports.anchor_free, ending=end) for end in ("transposed", "apart", "logits", "branches")},
@@ -102,7 +102,7 @@ def test_simulation_rounds_each_step_as_numpy_does_and_sees_a_hidden_overflow():
     steps = [("Mul", ["x", "x"], "square"), ("Add", ["square", "x"], "sum"), ("Tanh", ["sum"], "bounded")]
     x, *outputs = (helper.make_tensor_value_info(name, TensorProto.FLOAT16, [50]) for name in ("x", "sum", "bounded"))
     graph = helper.make_graph([helper.make_node(op, ins, [out], out) for op, ins, out in steps], "g", [x], outputs)
-    session = Session(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)], ir_version=9), "m", True)
+    session = Simulation(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)], ir_version=9), "m", True)
     values = np.random.default_rng(0).normal(0, 9, 50).astype(np.float16)
     np.testing.assert_array_equal(session.run({"x": values.astype(np.float32)})["sum"], values * values + values)
     assert session.overflow is None

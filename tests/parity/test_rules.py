@@ -3,9 +3,9 @@ import pytest
 
 from tests.parity.test_match import MARGINS, boxes
 from trtyolo import TrtyoloError
+from trtyolo.model.thresholds import Thresholds
 from trtyolo.parity.match import compare
 from trtyolo.parity.rules import LIMITS, broken_classes, checks, least_share, limits_for
-from trtyolo.thresholds import Thresholds
 
 
 def test_the_bound_on_independent_boxes_is_wilsons():

@@ -18,7 +18,7 @@ from tests.support import assert_same, corpus_model, run_stock
 from trtyolo import TrtyoloError, cli
 from trtyolo.demo import MODEL
 from trtyolo.golden import decode_yolo_output
-from trtyolo.onnx_file import description_of
+from trtyolo.model.onnx_file import description_of
 
 
 @pytest.fixture(autouse=True)
@@ -126,7 +126,7 @@ def test_images_are_not_held_and_every_phase_ends(model, folder, monkeypatch):
         loaded.append(weakref.ref(image))
         return image
 
-    monkeypatch.setattr("trtyolo.workflows.calibrate.load_image", load)
+    monkeypatch.setattr("trtyolo.precision.int8.load_image", load)
     options = {"precision": "int8", "calibrate": [folder] * 30}
     trtyolo.Detector(model, "cpu", **options)
     trtyolo.convert(model, folder / "out.onnx", progress=lambda phase, *at: reports.update({phase: at}), **options)
@@ -205,7 +205,7 @@ def test_an_export_with_qdq_keeps_it(with_qdq, frames, rtx, tmp_path):
     description = trtyolo.convert(with_qdq, tmp_path / "out.onnx", top_k=256)
     found = description.quantization
     assert (description.precision, found.int8_share, found.float_layers, found.images) == ("int8", 1, (), None)
-    assert description.head.bins == tuple(range(16))
+    assert description.head.boxes.bins == tuple(range(16))
     graph = gs.import_onnx(onnx.load(tmp_path / "out.onnx"))
     assert all((node.inputs[1].values > 0).all() for node in graph.nodes if node.op == "QuantizeLinear")
     wanted = decode_yolo_output(run_stock(MODEL, frames[0]), frames[0].shape, 0.6)
@@ -222,7 +222,7 @@ def test_dfl_weights_that_are_stored_as_integers_are_read_as_they_are(tmp_path):
     (dfl.inputs[1],) = graph.layer(op="DequantizeLinear", inputs=stored, outputs=["bins"], attrs={"axis": 0})
     dfl.inputs[1].dtype = np.float32
     onnx.save(gs.export_onnx(graph.toposort()), tmp_path / "stored.onnx")
-    bins = trtyolo.convert(tmp_path / "stored.onnx", tmp_path / "out.onnx").head.bins
+    bins = trtyolo.convert(tmp_path / "stored.onnx", tmp_path / "out.onnx").head.boxes.bins
     assert bins[:3] == pytest.approx([0, 8 * 15 / 127, 17 * 15 / 127])
 
 

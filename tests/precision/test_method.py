@@ -6,13 +6,12 @@ import onnx_graphsurgeon as gs
 import pytest
 
 from tests.exports import SIZE, Sketch
-from trtyolo.graphs import to_model
-from trtyolo.precision.choose import choose_int8
 from trtyolo.precision.gradients import backpropagate
-from trtyolo.precision.harm import SCALES, harm_by_scale
 from trtyolo.precision.layers import find_layers
 from trtyolo.precision.network import runner
 from trtyolo.precision.rounding import round_weights
+from trtyolo.precision.sensitivity import SCALES, choose_int8, cost_by_scale
+from trtyolo.surgery.graph import to_model
 
 
 def finished(g, output):
@@ -67,11 +66,11 @@ def test_gradients_match_finite_differences(name):
     assert np.sum(gradient * step) == pytest.approx(np.sum(change**2), rel=0.01)
 
 
-def test_the_harm_of_rounding_is_that_of_really_rounding():
+def test_the_cost_of_rounding_is_that_of_really_rounding():
     values, gradient = np.random.default_rng(0).standard_normal((2, 100_000), np.float32)
     index = np.searchsorted(SCALES, 0.05)  # Wide enough to clip nothing.
     error = np.rint(values / SCALES[index]) * SCALES[index] - values
-    assert harm_by_scale(values, gradient)[:, index].sum() == pytest.approx(np.sum((gradient * error) ** 2), rel=0.03)
+    assert cost_by_scale(values, gradient)[:, index].sum() == pytest.approx(np.sum((gradient * error) ** 2), rel=0.03)
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -79,7 +78,7 @@ def test_an_outlier_is_clipped_only_if_the_detections_ignore_it(sign):
     values, gradient = np.random.default_rng(0).standard_normal((2, 10_000), np.float32)
     values[0], limits = sign * 50, []
     for gradient[0] in 0, 10:
-        limits.append(127 * SCALES[harm_by_scale(values, gradient).sum(axis=0).argmin()])
+        limits.append(127 * SCALES[cost_by_scale(values, gradient).sum(axis=0).argmin()])
     assert 2.5 < limits[0] < 5 and 45 < limits[1] < 55
 
 
@@ -105,7 +104,7 @@ def test_compensated_rounding_beats_the_nearest_on_correlated_inputs():
     assert np.abs(ours - wanted).mean() < np.abs(nearest - wanted).mean() / 2
 
 
-def test_the_most_harmed_layer_that_fits_the_budget_stays_float():
+def test_the_most_sensitive_layer_that_fits_the_budget_stays_float():
     g = Sketch()
     x = g.conv(g.image, 3, 8)
     for channels in (8, 8), (8, 8), (8, 64), (64, 8), (8, 1):  # The last is always float.
@@ -113,6 +112,6 @@ def test_the_most_harmed_layer_that_fits_the_budget_stays_float():
     graph = finished(g, x)
     layers = find_layers(graph)
     costs = [0, 1, 5, 1000, 1, 0]  # The fourth is 43% of the MACs; the second and third are 5% each.
-    harm = {layer.input: np.full(len(SCALES), float(cost)) for layer, cost in zip(layers, costs, strict=True)}
-    int8 = choose_int8(graph, layers, harm)
+    costs = {layer.input: np.full(len(SCALES), float(cost)) for layer, cost in zip(layers, costs, strict=True)}
+    int8 = choose_int8(graph, layers, costs)
     assert [layer in int8 for layer in layers[1:]] == [True, False, True, True, False]

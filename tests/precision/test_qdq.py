@@ -10,7 +10,7 @@ import pytest
 import trtyolo
 from trtyolo.demo.scenes import scene
 from trtyolo.golden.boxes import iou
-from trtyolo.onnx_file import cpu_session, description_of
+from trtyolo.model.onnx_file import cpu_session, description_of
 
 
 def nodes(graph, op):

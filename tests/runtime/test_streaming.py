@@ -2,6 +2,7 @@
 
 import _thread
 import asyncio
+import gc
 import itertools
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from tests.videos import Camera, picture, write_video
 from trtyolo import Detector, TrtyoloError
 from trtyolo.demo import MODEL
 from trtyolo.golden import decode_yolo_output
+from trtyolo.media.images import load_image
 
 
 @pytest.fixture(scope="module", params=[1, "1:2:3"])
@@ -108,7 +110,7 @@ def test_a_slow_caller_loses_no_frame_and_the_reader_stays_close(detect):
         time.sleep(0.02)
         leads.append(len(read) - seen)
     # Two slots, the next batch, and the frame in the reader's hand.
-    assert len(leads) == 25 and 0 < max(leads) <= 3 * detect.description.batch[2] + 1
+    assert len(leads) == 25 and 0 < max(leads) <= 3 * detect.description.batch.largest + 1
 
 
 def test_a_live_source_gives_its_newest_frame_and_counts_the_rest(detect, monkeypatch):
@@ -262,12 +264,13 @@ signal.signal(signal.SIGUSR1, lambda *_: detect.close())
 
 class Interrupting(list):
     def append(self, callback):  # Called with the future's lock held.
+        detect.executor._running.release()
         signal.raise_signal(signal.SIGUSR1)
 
-with detect.executor._running:
-    later = detect.submit(numpy.zeros((9, 9, 3), "u1"))
-    later._done_callbacks = Interrupting()
-    later.add_done_callback(print)
+detect.executor._running.acquire()  # So that the future is still pending below.
+later = detect.submit(numpy.zeros((9, 9, 3), "u1"))
+later._done_callbacks = Interrupting()
+later.add_done_callback(print)
 print(len(later.result()))
 """
 
@@ -275,3 +278,35 @@ print(len(later.result()))
 def test_a_signal_handler_may_close_the_detector_while_a_future_is_locked():
     ended = subprocess.run([sys.executable, "-c", CLOSED_BY_A_SIGNAL], capture_output=True, text=True, timeout=120)
     assert (ended.returncode, ended.stdout.split(), ended.stderr) == (0, ["0"], "")
+
+
+def test_submitting_inside_an_event_loop_never_waits_for_the_network_or_a_file(detect, tmp_path, monkeypatch):
+    cv2.imwrite(str(path := tmp_path / "a.png"), picture(7))
+    readers = []
+
+    def noting(source):
+        readers.extend([threading.current_thread()] * isinstance(source, str))
+        return load_image(source)
+
+    async def crowded():
+        buffer, futures = np.empty_like(picture(0)), []
+        with detect.executor._running:  # No batch can end, so a submit that waited for one would never return.
+            for index in range(15):
+                buffer[...] = picture(index % 5)
+                futures.append(detect.submit(buffer))
+            futures += [detect.submit(path), detect.submit(tmp_path / "gone.png")]
+            await asyncio.sleep(0.01)
+            assert not any(future.done() for future in futures)
+        return await asyncio.gather(*futures, return_exceptions=True)
+
+    monkeypatch.setattr("trtyolo.runtime.scheduler.load_image", noting)
+    *found, missing = asyncio.run(crowded())
+    assert_pictures(found, [*range(5)] * 3 + [7])
+    assert "Cannot read the image" in str(missing)
+    assert readers and threading.current_thread() not in readers
+
+
+def test_a_stream_or_a_future_outlives_the_last_reference_to_its_detector():
+    stream, future = Detector(MODEL, "cpu").stream(map(picture, range(3))), Detector(MODEL, "cpu").submit(picture(3))
+    gc.collect()
+    assert_pictures([*stream, future.result()], range(4))

@@ -20,13 +20,12 @@ import numpy as np
 
 from scripts.benchmark_recipes import DEVICE, HOST, OURS, contenders, require_same_boxes
 from tests.simulated.driver import simulated_worker
+from trtyolo.core.reporting import as_text, seconds
 from trtyolo.demo import MODEL
 from trtyolo.demo.scenes import scene
 from trtyolo.media.images import load_image
 from trtyolo.media.video import video_writer
 from trtyolo.runtime.cuda import staging
-from trtyolo.runtime.timing import seconds
-from trtyolo.tables import as_text
 from trtyolo.workflows.bench import SIZES_WH, hardware
 
 ROUNDS, RUNS, COPIES_OF_THE_FRAME = 10, 30, 4

@@ -9,7 +9,7 @@ import weakref
 import numpy as np
 import onnx
 
-from trtyolo.onnx_file import cpu_session
+from trtyolo.model.onnx_file import cpu_session
 
 
 @functools.lru_cache(maxsize=8)

@@ -25,7 +25,7 @@ static __thread Dim blockIdx, blockDim, threadIdx;
 
 typedef struct {
     Dim grid, block;
-    struct { const char* sources; void* out; int source_bytes, height, width, pad, item_bytes; } a;
+    struct { const char* sources; void* out; const void* levels; int source_bytes, height, width, pad, item_bytes, rgb; } a;
 } Launch;
 
 static void run_kernel(const Launch* l) {
@@ -33,7 +33,8 @@ static void run_kernel(const Launch* l) {
     blockDim = l->block;
     EACH(blockIdx.z, l->grid.z) EACH(blockIdx.y, l->grid.y) EACH(blockIdx.x, l->grid.x)
     EACH(threadIdx.y, l->block.y) EACH(threadIdx.x, l->block.x)
-        letterbox(l->a.sources, l->a.out, l->a.source_bytes, l->a.height, l->a.width, l->a.pad, l->a.item_bytes);
+        letterbox(l->a.sources, l->a.out, l->a.levels, l->a.source_bytes, l->a.height, l->a.width, l->a.pad,
+                  l->a.item_bytes, l->a.rgb);
 }
 
 // ---- State
@@ -355,13 +356,14 @@ CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned 
     FIND(module, MODULE, function);
     FIND(stream, STREAM, handle);
     Launch l = {{gx, gy, gz}, {bx, by, bz}};
-    const size_t bytes = offsetof(__typeof__(l.a), item_bytes) + sizeof l.a.item_bytes;
+    const size_t bytes = offsetof(__typeof__(l.a), rgb) + sizeof l.a.rgb;
     REQUIRE(gx && gy && gz && gy < 65536 && gz < 65536 && bx * by * bz <= 1024, "bad grid or block");
     REQUIRE(extra && *(size_t*)extra[3] == bytes, "the arguments are not the kernel's");
     memcpy(&l.a, extra[1], bytes);
     REQUIRE(find(DEVICE_MEMORY, l.a.sources, (size_t)gz * l.a.source_bytes), "reads outside an allocation");
     REQUIRE(find(DEVICE_MEMORY, l.a.out, (size_t)gz * l.a.height * l.a.width * 3 * l.a.item_bytes),
             "writes outside an allocation");
+    REQUIRE(l.a.item_bytes == 1 || find(DEVICE_MEMORY, l.a.levels, 768 * l.a.item_bytes), "has no table of levels");
     return queue(stream, (Work){.kind = LAUNCH, .launch = l, .from = l.a.sources, .to = l.a.out});
 }
 

@@ -7,6 +7,7 @@ Its public names are checked against the real `tensorrt_rtx`. Nothing measured o
 import ctypes
 import enum
 import itertools
+import json
 import math
 import sys
 from contextlib import suppress
@@ -16,8 +17,10 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from trtyolo.onnx_file import description_of
-from trtyolo.plans.engine_file import Engine, Manifest, network_name
+from tests.simulated import builder_double
+from trtyolo.engine.builder import batch_profiles
+from trtyolo.engine.files import Engine, Manifest, network_name
+from trtyolo.model.onnx_file import description_of
 
 __version__ = "10.3.0"
 _ACTIVATION_BYTES = 4000
@@ -28,6 +31,10 @@ _plugins_registered = False
 _stream_of_activations = {}
 
 
+def __getattr__(name):
+    return getattr(builder_double, name)
+
+
 def install(work):
     """`work(plan)` makes the object whose `enqueue` runs one execution context's launches."""
     global _work
@@ -35,12 +42,13 @@ def install(work):
     sys.modules["tensorrt"] = sys.modules["tensorrt_rtx"] = sys.modules[__name__]
 
 
-def engine(converted, backend="tensorrt"):
-    """What the builder would make of a converted model."""
+def engine(converted, backend="tensorrt", profiles=None):
+    """What the builder would make of a converted model, or a plan with other `profiles`."""
     model = onnx.load(converted)
     manifest = Manifest(description_of(model, converted), converted.name, "", backend, __version__, ("sm89",))
-    model.graph.name, model.doc_string = network_name(manifest.to_json()), backend
-    return Engine(model.SerializeToString(), manifest, model.graph.name, f"{converted.stem}.engine")
+    profiles = batch_profiles(manifest.model.batch) if profiles is None else profiles
+    plan = builder_double.as_plan(model, network_name(manifest.to_json()), backend == "rtx", profiles)
+    return Engine(plan, manifest, model.graph.name, f"{converted.stem}.engine")
 
 
 def _is_capturing(stream):
@@ -147,14 +155,19 @@ class ICudaEngine:
 
     def __init__(self, plan, model, logger):
         self._plan, self._logger, self._name = plan, logger, model.graph.name
-        self._rtx = model.doc_string == "rtx"
-        self._min_batch, _, self._max_batch = description_of(model, "the plan").batch
+        noted = json.loads(model.doc_string if model.doc_string.startswith("{") else "{}")
+        self._min_batch, _, self._max_batch = batch = description_of(model, "the plan").batch
+        self._rtx, self._profiles = noted.get("rtx"), noted.get("profiles") or [batch]
         self._inputs = [value.name for value in model.graph.input]
         self._types = {value.name: value.type.tensor_type for value in (*model.graph.input, *model.graph.output)}
 
     name = property(lambda self: self._name)
     num_io_tensors = property(lambda self: len(self._types))
+    num_optimization_profiles = property(lambda self: len(self._profiles))
     device_memory_size_v2 = _ACTIVATION_BYTES
+
+    def get_tensor_profile_shape(self, name, profile_index):
+        return [self._shape(name, batch) for batch in self._profiles[profile_index]]
 
     def get_tensor_name(self, index):
         return list(self._types)[index]
@@ -194,17 +207,24 @@ class IExecutionContext:
         self._engine, self._cache, self._work = engine, cache, _work(engine._plan)
         static = engine._min_batch == engine._max_batch
         self._batches = dict.fromkeys(engine._inputs, engine._max_batch if static else None)
-        self._addresses = {}
+        self._addresses, self._profile = {}, 0
         self._activations = None
         self._warm = self._captured = False
 
     def __del__(self):
         _stream_of_activations.pop(self._activations, None)
 
+    def set_optimization_profile_async(self, profile_index, stream_handle):
+        self._change()
+        assert not any(self._batches.values()), "the profile must be chosen before any shape"
+        self._profile = profile_index
+        return profile_index < len(self._engine._profiles)
+
     def set_input_shape(self, name, shape):
         self._change()
         engine = self._engine
-        if not engine._min_batch <= shape[0] <= engine._max_batch or shape != engine._shape(name, shape[0]):
+        smallest, _, largest = engine._profiles[self._profile]
+        if not smallest <= shape[0] <= largest or shape != engine._shape(name, shape[0]):
             return self._fail(f"Set dimension {shape} for tensor {name} does not satisfy any profile")
         self._batches[name] = shape[0]
         return True

@@ -10,14 +10,17 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import msgspec
 import numpy as np
 import pytest
 
 from tests.support import assert_same
 from trtyolo import Detector, convert
-from trtyolo.builder.recipes import load_recipe
 from trtyolo.cli import run
-from trtyolo.plans.engine_file import Engine
+from trtyolo.engine.files import Engine
+from trtyolo.engine.recipes import load_recipe
+from trtyolo.model.format1 import head_from_format_1, head_in_format_1
+from trtyolo.model.head import Angle, Keypoints, NoExtras
 
 V1 = Path(__file__).with_name("v1")
 SERVED = V1 / "triton" / "served"
@@ -39,8 +42,27 @@ def test_an_engine_description_of_format_1_loses_nothing_and_keeps_its_hash(tmp_
     engine = Engine.load(tmp_path / "m.engine")
     assert engine.network_name == (V1 / "network-name.txt").read_text().strip()
     again, original = json.loads(engine.manifest.to_json()), json.loads(stored)
-    assert original["model"].items() <= again.pop("model").items()
-    assert all(again[key] == value for key, value in original.items() if key != "model")
+    head = {"classes": 6, "strides": [8, 16, 32], "extras": {"task": "detect"}, "selection": "nms"}
+    head["boxes"] = {"family": "yolov8", "bins": list(range(16))}
+    preprocess = {"resize": "letterbox", "pad": 114, "channels": "rgb", "mean": [0, 0, 0], "scale": 255}
+    model = original["model"] | {"head": head, "preprocess": preprocess, "format": 2}
+    assert again == original | {"model": model, "format": 2}
+
+
+@pytest.mark.parametrize(
+    ("name", "extras", "selection"),
+    [
+        ("v8_obb", Angle(sigmoid=True), "nms"),
+        ("v26_obb", Angle(sigmoid=False), "nms"),
+        ("v26_pose_end2end", Keypoints((17, 3), gain=1.0, offset=0.5), "top_pairs"),
+        ("v10_end2end", NoExtras(), "top_pairs"),
+    ],
+)
+def test_a_head_of_format_1_keeps_its_meaning_and_the_name_of_its_calibrations(name, extras, selection):
+    stored = json.loads((V1 / "heads.json").read_text())[name]
+    head = head_from_format_1(stored)
+    assert (head.extras, head.selection, list(head.boxes.bins)) == (extras, selection, stored["bins"])
+    assert json.loads(msgspec.json.encode(head_in_format_1(head))) == stored
 
 
 def test_a_recipe_of_format_1_keeps_its_options():

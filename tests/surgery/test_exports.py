@@ -11,6 +11,8 @@ from trtyolo import Detector, TrtyoloError
 from trtyolo.demo import MODEL
 from trtyolo.demo.scenes import CLASS_NAMES, scene
 from trtyolo.golden import decode_yolo_output
+from trtyolo.surgery import rewrites
+from trtyolo.surgery.image_input import replace_input
 
 IMAGE = scene(3, (150, 220)).image
 
@@ -83,14 +85,11 @@ def test_a_head_with_another_formula_is_refused(tmp_path):
 
 
 def test_the_probe_refuses_a_conversion_that_differs(tmp_path, monkeypatch):
-    from trtyolo.surgery import assemble
+    def unswap(job):
+        next(node for node in job.graph.nodes[::-1] if node.op == "Gather").inputs[1].values = np.int32([0, 1, 2])
 
-    def unswapped(ops, classic):
-        original(ops, classic)
-        next(node for node in ops.graph.nodes[::-1] if node.op == "Gather").inputs[1].values = np.int32([0, 1, 2])
-
-    original = assemble.replace_input
-    monkeypatch.setattr(assemble, "replace_input", unswapped)
+    after = rewrites.REWRITES.index(replace_input) + 1
+    monkeypatch.setattr(rewrites, "REWRITES", [*rewrites.REWRITES[:after], unswap, *rewrites.REWRITES[after:]])
     with pytest.raises(TrtyoloError, match="probe image"):
         trtyolo.convert(MODEL, tmp_path / "out.onnx")
 

@@ -6,18 +6,20 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from trtyolo.description import Description
+from trtyolo.families import family_of
 from trtyolo.golden.boxes import iou
 from trtyolo.golden.logits import anchor_grid, decode_logits
 from trtyolo.golden.nms import candidates_above, survivors
-from trtyolo.graphs import OPSET, to_model
-from trtyolo.head import Head
-from trtyolo.onnx_file import cpu_session
-from trtyolo.runtime.settings import Settings
-from trtyolo.surgery.assemble import append_detection
-from trtyolo.surgery.flatten import Logits
-from trtyolo.surgery.ops import Ops
-from trtyolo.thresholds import Thresholds
+from trtyolo.model.description import Description
+from trtyolo.model.head import Angle, Head
+from trtyolo.model.onnx_file import cpu_session
+from trtyolo.model.options import Batch
+from trtyolo.model.thresholds import Thresholds
+from trtyolo.runtime.executor import Settings
+from trtyolo.surgery.graph import OPSET, to_model
+from trtyolo.surgery.rewrites import run_rewrites
+from trtyolo.surgery.select import select_top_k
+from trtyolo.surgery.state import Logits, Surgery
 
 SIZE = (192, 192)
 ANCHORS = 756
@@ -25,17 +27,17 @@ HEAD = Head(classes=3, strides=(8, 16, 32))  # No DFL, so a test can put any box
 
 
 def describe(top_k, max_det, head=HEAD, nms="standard", baked=None):
-    return Description(head, ("a", "b", "c"), SIZE, (1, 1, 1), "fp32", nms, top_k, max_det, False, baked)
+    return Description(head, ("a", "b", "c"), SIZE, Batch.fixed(1), "fp32", nms, top_k, max_det, False, baked)
 
 
 def tail(description):
-    ops = Ops(gs.Graph(opset=OPSET))
+    job = Surgery(gs.Graph(opset=OPSET), description, family_of(description.head))
     boxes, scores, angles = (
-        ops("Identity", ops.input(name, np.float32, [1, channels, ANCHORS]))
+        job.ops("Identity", job.ops.input(name, np.float32, [1, channels, ANCHORS]))
         for name, channels in {"boxes": 4, "scores": 3, "angles": 1}.items()
     )
-    append_detection(ops, Logits(boxes, scores, angles if description.head.task == "obb" else None), description)
-    return to_model(ops.graph)
+    job.logits = Logits(boxes, scores, angles if description.head.task == "obb" else None)
+    return to_model(run_rewrites(job, select_top_k).graph)
 
 
 def logits_for(xyxy, class_id, logit, anchors=None):
@@ -62,7 +64,9 @@ def run(session, description, logits, thresholds):
     head = description.head
     extras = logits["angles"][: int(head.task == "obb")]
     predictions = decode_logits(logits["boxes"], logits["scores"], extras, head, SIZE)
-    candidates = candidates_above(predictions, thresholds.conf, head.multi_label and not thresholds.agnostic)
+    candidates = candidates_above(
+        predictions, thresholds.conf, head.selection == "top_pairs" and not thresholds.agnostic
+    )
     wanted = survivors(candidates, head, thresholds)
     right = (
         count == len(wanted.score)
@@ -104,8 +108,8 @@ def hostile_case(random):
         (64, 5, HEAD),
         (1, 1, HEAD),
         (700, 100, HEAD),
-        (64, 20, Head(3, HEAD.strides, nms_free=True, multi_label=True)),
-        (64, 20, Head(3, HEAD.strides, task="obb")),
+        (64, 20, Head(3, HEAD.strides, selection="top_pairs")),
+        (64, 20, Head(3, HEAD.strides, extras=Angle())),
     ],
 )
 def test_a_result_that_claims_to_be_exact_is_the_golden_one(top_k, max_det, head):
@@ -113,7 +117,7 @@ def test_a_result_that_claims_to_be_exact_is_the_golden_one(top_k, max_det, head
     session, random, claims = cpu_session(tail(description), threads=1), np.random.default_rng(top_k + max_det), []
     for case in range(200):
         logits, thresholds = hostile_case(random)
-        if head.multi_label:  # Tied pairs have no promised order.
+        if head.selection == "top_pairs":  # Tied pairs have no promised order.
             logits["scores"] += random.permutation(3 * ANCHORS).reshape(3, -1) / np.float32(2311)
         exact, right = run(session, description, logits, Thresholds(max_det=max_det, **thresholds))
         assert right or not exact, f"case {case}"

@@ -1,20 +1,21 @@
 """`trtyolo bench`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from trtyolo.cli.console import progress_bars, say
-from trtyolo.cli.flags import Many, Reading
-from trtyolo.description import Precision
-from trtyolo.files import atomic_write, indented_json, refuse_overwrite
+from trtyolo.cli.flags import with_flags
+from trtyolo.core.files import atomic_write, indented_json, refuse_overwrite
+from trtyolo.core.reporting import as_text
+from trtyolo.engine.files import manifest_path
 from trtyolo.media.sources import expand
-from trtyolo.plans.engine_file import manifest_path
-from trtyolo.tables import as_text
+from trtyolo.model.options import DetectorOptions, Precision
 
 if TYPE_CHECKING:
     from trtyolo.workflows.bench import Benchmark
 
 
+@with_flags(DetectorOptions, "batch", "calibrate", "probe", "anchors", "outputs")
 def bench(
     model: Path,
     source: str | None = None,
@@ -23,11 +24,9 @@ def bench(
     json: Path | None = None,
     seconds: float = 2.0,
     fps: float = 30.0,
-    batch: str | None = None,
     precision: Precision | None = None,
-    calibrate: Many = None,
     device: str = "auto",
-    flags: Reading | None = None,
+    **options: Any,
 ) -> None:
     """Measure latency, throughput, cold start and each stage, at 640x480, 1080p and 4K.
 
@@ -37,9 +36,7 @@ def bench(
         json: Also write the figures to this file.
         seconds: How long each measurement lasts.
         fps: The rate of the paced measurement.
-        batch: N, or MIN:OPT:MAX, for a stock model.
         precision: For a stock model: fp16 on a GPU and fp32 on a CPU.
-        calibrate: For int8, the images to calibrate on.
         device: auto, cpu or cuda:N.
     """
     from trtyolo.workflows.bench import bench as measure
@@ -49,7 +46,7 @@ def bench(
         refuse_overwrite(
             [json], [model, manifest_path(model), *(one for one in sources or () if isinstance(one, Path))]
         )
-    options = (flags or Reading()).options() | {"batch": batch, "precision": precision, "calibrate": calibrate}
+    options |= {"precision": precision}
     with progress_bars() as progress:
         result = measure(model, sources, device=device, duration=seconds, fps=fps, progress=progress, **options)
     _show(result)

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from trtyolo.core.reporting import Progress, silent
 from trtyolo.errors import TrtyoloError
-from trtyolo.progress import Progress, silent
 
 _UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 

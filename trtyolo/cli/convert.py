@@ -1,25 +1,21 @@
 """`trtyolo convert`, and the words that other commands share with it."""
 
 from pathlib import Path
-from typing import Annotated, TypeAlias
-
-from cyclopts import Parameter
+from typing import Any
 
 import trtyolo
-from trtyolo.builder.targets import spelled_out
 from trtyolo.cli.console import progress_bars, say
-from trtyolo.cli.flags import Conversion
-from trtyolo.description import Description, Precision
-from trtyolo.files import output_path
-from trtyolo.plans.backend import TITLES
-from trtyolo.plans.engine_file import Manifest
+from trtyolo.cli.flags import Output, with_flags
+from trtyolo.core.files import output_path
+from trtyolo.engine.backend import TITLES
+from trtyolo.engine.files import Manifest
+from trtyolo.engine.targets import spelled_out
+from trtyolo.model.description import Description
+from trtyolo.model.options import Options, Precision
 
-Output: TypeAlias = Annotated[str | None, Parameter(alias="-o")]
 
-
-def convert(
-    model: Path, /, *, output: Output = None, precision: Precision = "fp32", flags: Conversion | None = None
-) -> None:
+@with_flags(Options)
+def convert(model: Path, /, *, output: Output = None, precision: Precision = "fp32", **options: Any) -> None:
     """Fold decoding and NMS into a stock ONNX export.
 
     Args:
@@ -29,7 +25,6 @@ def convert(
     """
     path = output_path(output, f"{model.stem}.{precision}.onnx")
     with progress_bars() as progress:
-        options = (flags or Conversion()).options()
         description = trtyolo.convert(model, path, precision=precision, progress=progress, **options)
     say(f"Wrote {path}: {summary(description)}.")
     say_quantization(description)

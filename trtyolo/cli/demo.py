@@ -9,12 +9,12 @@ import trtyolo
 from trtyolo.cli.console import progress_bars, say
 from trtyolo.cli.convert import builder, summary
 from trtyolo.cli.predict import tally
-from trtyolo.description import Precision
+from trtyolo.core.files import refuse_overwrite
+from trtyolo.core.gpu import gpu_count
+from trtyolo.core.reporting import Progress
+from trtyolo.engine.backend import installed_backends
 from trtyolo.errors import TrtyoloError
-from trtyolo.files import refuse_overwrite
-from trtyolo.plans.backend import installed_backends
-from trtyolo.progress import Progress
-from trtyolo.runtime.cuda import gpu_count
+from trtyolo.model.options import Precision
 
 _CALIBRATION_SEEDS, _CHECKED_SEEDS = range(100, 112), range(40)
 
@@ -37,8 +37,8 @@ def demo(
     from trtyolo.demo.scenes import scene
     from trtyolo.media.drawing import save_annotated
     from trtyolo.media.images import load_image
-    from trtyolo.onnx_file import load_model
-    from trtyolo.parity.plain import missing_task
+    from trtyolo.model.onnx_file import load_model
+    from trtyolo.parity.stock_model import missing_task
 
     if model and not image:
         raise TrtyoloError("A model needs a picture to detect in: trtyolo demo MODEL.onnx IMAGE")
@@ -70,8 +70,10 @@ def demo(
         candidates = {precision.upper(): path for precision, path in converted.items()}
         candidates |= {"FP16 engine": engine} if engine else {}
         images = [picture] if model else (scene(seed).image for seed in _CHECKED_SEEDS)
-        told = {"min_images": 1, "min_boxes": 1, **missing_task(load_model(model), description.head)} if model else {}
-        parity = trtyolo.verify(stock, candidates.values(), images, progress=progress, **told)
+        options = (
+            {"min_images": 1, "min_boxes": 1, **missing_task(load_model(model), description.head)} if model else {}
+        )
+        parity = trtyolo.verify(stock, candidates.values(), images, progress=progress, **options)
     say("Checked    against the golden decoder on the stock model:\n")
     say("\n\n".join(filter(None, [parity.table(list(candidates)), parity.failures()])))
     return 0 if parity else 1

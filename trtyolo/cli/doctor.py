@@ -7,20 +7,20 @@ from importlib import import_module
 from importlib.metadata import version
 
 from trtyolo.cli.console import say
+from trtyolo.core.extras import install_command, runtime_extra
+from trtyolo.core.gpu import default_capability, describe_device, driver_major, gpu_count, jetson_release
+from trtyolo.engine.backend import TITLES, Backend, load_backend
 from trtyolo.errors import TrtyoloError
-from trtyolo.extras import driver_major, install_command, jetson_release, runtime_extra
-from trtyolo.plans.backend import TITLES, Backend, load_backend
-from trtyolo.runtime.cuda import describe_device, gpu_count
 
 
 def doctor() -> None:
     """Show what this machine has for building and running engines, and the command that mends each gap."""
-    jetson, cuda, capability = jetson_release(), driver_major(), _capability()
+    jetson, cuda, capability = jetson_release(), driver_major(), default_capability()
     system = f"Jetson, {jetson}" if jetson else platform.system()
     say(f"trtyolo {version('trtyolo')} on Python {platform.python_version()}, {system}, {platform.machine()}")
     get_driver = "sudo apt install nvidia-jetpack" if jetson else "sudo ubuntu-drivers install  # then reboot"
     see_gpu = "sudo usermod -aG video $USER  # then log in again" if jetson else "nvidia-smi  # in Docker: --gpus all"
-    runtime = install_command(runtime_extra(capability))
+    runtime = install_command(runtime_extra())
     parts: dict[str, tuple[Callable[[], str], str]] = {
         "driver": (_driver, get_driver),
         "GPU": (_gpus, see_gpu),
@@ -35,14 +35,6 @@ def doctor() -> None:
     runs = builds and {"GPU", "pycuda", "cuda-bindings", "NVRTC"} <= have
     say(f"\nThis machine can convert and run on its CPU. It {_can(builds)} build engines, and {_can(runs)} run them.")
     say("One of TensorRT and TensorRT-RTX is enough.")
-
-
-def _capability() -> tuple[int, int] | None:
-    """Of the GPU that is used by default, if there is one."""
-    try:
-        return describe_device(0)[1]
-    except TrtyoloError:  # The driver's line or the GPU's says why.
-        return None
 
 
 def _can(able: bool) -> str:

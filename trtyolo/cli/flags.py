@@ -1,13 +1,35 @@
-"""Flags that several commands share."""
+"""Gives commands the flags that the option records declare."""
 
-from dataclasses import asdict, dataclass
+import functools
+from collections.abc import Callable
+from dataclasses import Field, fields
+from inspect import Parameter as Argument
+from inspect import get_annotations, signature
 from typing import Annotated, Any, TypeAlias
 
 from cyclopts import Group, Parameter
 
-from trtyolo.description import Nms
+from trtyolo.model.options import BuilderOptions, BuildOptions, ExportOptions, GraphOptions, Int8Options, StockOptions
+from trtyolo.parity.rules import Limits
 
 Many: TypeAlias = Annotated[list[str] | None, Parameter(consume_multiple=True)]
+Output: TypeAlias = Annotated[str | None, Parameter(alias="-o")]
+Command: TypeAlias = Callable[..., int | None]
+
+_GROUPS = {
+    record: Group(title, sort_key=order)
+    for order, (record, title) in enumerate(
+        {
+            Limits: "Limits (by default those of each candidate's precision)",
+            BuildOptions: "Engines",
+            GraphOptions: "Conversion",
+            Int8Options: "INT8",
+            BuilderOptions: "The builder",
+            StockOptions: "Reading the export",
+        }.items()
+    )
+}
+_GROUPS |= {ExportOptions: _GROUPS[StockOptions]}
 
 
 def split(values: list[str] | None) -> list[str] | None:
@@ -15,39 +37,34 @@ def split(values: list[str] | None) -> list[str] | None:
     return values and [part.strip() for value in values for part in value.split(",") if part.strip()]
 
 
-@Parameter(name="*", group=Group("Reading the export", sort_key=2))
-@dataclass(kw_only=True)
-class Reading:
-    anchors: Many = None
-    """Widths and heights in pixels, for an export that stops at YOLOv5's raw grids."""
-    outputs: Many = None
-    """Which of the export's outputs to read, where its structure does not say."""
+def with_flags(record: Any, *names: str) -> Callable[[Command], Command]:
+    """Add a flag for each of a record's fields, or for those named. Those that are given arrive in `**options`."""
+    chosen = [one for one in fields(record) if not names or one.name in names]
 
-    def options(self) -> dict[str, Any]:
-        given = asdict(self) | {"anchors": split(self.anchors), "outputs": split(self.outputs)}
-        return {name: value for name, value in given.items() if value is not None and value is not False}
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def wrapped(*arguments: Any, **given: Any) -> int | None:
+            lists = {one.name: split(given[one.name]) for one in chosen if one.metadata["commas"] and one.name in given}
+            return command(*arguments, **given | lists)
+
+        added = [
+            Argument(one.name, Argument.KEYWORD_ONLY, default=None, annotation=_flag(record, one)) for one in chosen
+        ]
+        own = [one for one in signature(command).parameters.values() if one.kind is not Argument.VAR_KEYWORD]
+        vars(wrapped)["__signature__"] = signature(command).replace(parameters=[*own, *added])
+        wrapped.__annotations__ = {one.name: one.annotation for one in (*own, *added)}
+        return wrapped
+
+    return decorate
 
 
-@Parameter(name="*", group=Group("Conversion", sort_key=1))
-@dataclass(kw_only=True)
-class Conversion(Reading):
-    nms: Nms | None = None
-    """standard (the default) needs no plugin; plugin is NVIDIA's EfficientNMS_TRT."""
-    batch: str | None = None
-    """N, or MIN:OPT:MAX. By default the export's own."""
-    size: str | None = None
-    """HxW, such as 384x640. By default the export's own."""
-    top_k: int | None = None
-    """Candidates that the graph's NMS takes: 1024 at 640x640. An image with more is finished on the host."""
-    max_det: int | None = None
-    """Rows of the outputs: 300."""
-    classic: bool = False
-    """One float NCHW input, with the thresholds baked in."""
-    conf: float | None = None
-    """The score threshold to bake in, with --classic or --nms plugin: 0.25."""
-    iou: float | None = None
-    """The overlap threshold to bake in, likewise: 0.7."""
-    calibrate: Many = None
-    """For int8, about 100 images like those that the model will see: a folder, a glob, a list or a dataset YAML."""
-    keep_float: Many = None
-    """For int8, further convolutions to leave in FP16: part of a name, with * and ? as wildcards."""
+def _flag(record: Any, option: Field[Any]) -> Any:
+    declared_in = next(base for base in record.__mro__ if option.name in get_annotations(base))
+    flag = option.metadata["flag"]
+    parameter = Parameter(
+        help=option.metadata["help"],
+        group=_GROUPS[declared_in],
+        consume_multiple=flag == list[str],
+        negative="--no-probe" if option.name == "probe" else (),
+    )
+    return Annotated[flag | None, parameter]

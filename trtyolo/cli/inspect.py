@@ -3,18 +3,19 @@
 from pathlib import Path
 from typing import Any
 
-from trtyolo.arrays import Size
 from trtyolo.cli.console import say
 from trtyolo.cli.convert import builder, summary
-from trtyolo.cli.flags import Reading
-from trtyolo.description import Description
-from trtyolo.files import atomic_write, indented_json, refuse_overwrite
-from trtyolo.head import Head
-from trtyolo.plans.engine_file import is_engine, manifest_path
-from trtyolo.plans.stock_engine import StockEngine, load_engine
+from trtyolo.cli.flags import with_flags
+from trtyolo.core.files import atomic_write, indented_json, refuse_overwrite
+from trtyolo.core.types import Size
+from trtyolo.engine.files import StockEngine, is_engine, load_engine, manifest_path
+from trtyolo.model.description import Description
+from trtyolo.model.head import Head
+from trtyolo.model.options import ExportOptions
 
 
-def inspect(model: Path, /, *, json: Path | None = None, flags: Reading | None = None) -> None:
+@with_flags(ExportOptions)
+def inspect(model: Path, /, *, json: Path | None = None, **options: Any) -> None:
     """Show what a model is, and how that was determined.
 
     Args:
@@ -23,7 +24,7 @@ def inspect(model: Path, /, *, json: Path | None = None, flags: Reading | None =
     """
     if json:
         refuse_overwrite([json], [model, manifest_path(model)])
-    facts = _facts(model, (flags or Reading()).options())
+    facts = _facts(model, ExportOptions.of(options))
     shown = {
         "family": facts["family"],
         "task": facts["task"],
@@ -41,7 +42,7 @@ def inspect(model: Path, /, *, json: Path | None = None, flags: Reading | None =
             file.write(indented_json(facts))
 
 
-def _facts(path: Path, options: dict[str, Any]) -> dict[str, Any]:
+def _facts(path: Path, options: ExportOptions) -> dict[str, Any]:
     if is_engine(path):
         if isinstance(engine := load_engine(path), StockEngine):
             about = f"an engine of Ultralytics' ({engine.description.precision}), decoded on the host"
@@ -51,16 +52,15 @@ def _facts(path: Path, options: dict[str, Any]) -> dict[str, Any]:
         about = f"an engine ({summary(manifest.model)}), built by {builder(manifest)}"
         return _described("engine", about, manifest.model) | {"engine": manifest}
 
-    from trtyolo.onnx_file import description_of, load_model
+    from trtyolo.model.onnx_file import description_of, load_model
 
     model = load_model(path)
     if description := description_of(model, path):
         return _described("converted", f"a converted model ({summary(description)})", description)
 
-    from trtyolo.surgery.options import Options
-    from trtyolo.surgery.stock import read_stock
+    from trtyolo.families.export import read_export
 
-    stock = read_stock(model, str(path), Options(**options))
+    stock = read_export(model, str(path), options)
     about = f"a stock export (opset {stock.graph.opset}, batch {stock.batch})"
     return _common("stock", about, stock.head, stock.size_hw, stock.class_names) | {"evidence": stock.evidence}
 
@@ -71,10 +71,12 @@ def _described(kind: str, about: str, description: Description) -> dict[str, Any
 
 
 def _common(kind: str, about: str, head: Head, size_hw: Size, names: tuple[str, ...]) -> dict[str, Any]:
+    from trtyolo.families import family_of
+
     return {
         "kind": kind,
         "summary": about,
-        "family": _family(head),
+        "family": family_of(head).title(head),
         "task": head.task,
         "size": size_hw,
         "strides": head.strides,
@@ -82,12 +84,3 @@ def _common(kind: str, about: str, head: Head, size_hw: Size, names: tuple[str, 
         "class_names": names,
         "head": head,
     }
-
-
-def _family(head: Head) -> str:
-    """By the head, which several generations share."""
-    if head.anchors:
-        return "YOLOv5"
-    if not head.bins:
-        return "YOLO26, NMS-free" if head.nms_free else "YOLO26"
-    return "YOLOv10, NMS-free" if head.nms_free else "YOLOv8 (or v5u, v6, v9, 11, 12: the same head)"

@@ -4,23 +4,25 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import trtyolo
-from trtyolo.arrays import Array
 from trtyolo.cli.console import complain, progress_bars, say
-from trtyolo.cli.flags import Many, Reading, split
+from trtyolo.cli.flags import Many, split, with_flags
+from trtyolo.core.files import atomic_write, refuse_overwrite
+from trtyolo.core.types import Array
 from trtyolo.detections import Detections
+from trtyolo.engine.files import manifest_path
 from trtyolo.errors import TrtyoloError
-from trtyolo.files import atomic_write, refuse_overwrite
+from trtyolo.media.records import json_line
 from trtyolo.media.sources import MEDIA_SUFFIXES, Source, expand, is_video, name_of
-from trtyolo.plans.engine_file import manifest_path
-from trtyolo.records import json_line
+from trtyolo.model.options import DetectorOptions
 
 if TYPE_CHECKING:
     from trtyolo.media.frames import Frame
 
 
+@with_flags(DetectorOptions, "probe", "anchors", "outputs")
 def predict(
     model: Path,
     /,
@@ -33,7 +35,7 @@ def predict(
     json: Path | None = None,
     save: Path | None = None,
     device: str = "auto",
-    flags: Reading | None = None,
+    **options: Any,
 ) -> int:
     """Detect objects in images and video.
 
@@ -68,7 +70,6 @@ def predict(
 
     with ExitStack() as stack:
         progress = stack.enter_context(progress_bars())
-        options = (flags or Reading()).options()
         detector = stack.enter_context(trtyolo.Detector(model, device, progress=progress, **options))
         stream = detector.stream(
             sources, on_error=report, conf=conf, iou=iou, classes=split(classes), agnostic=agnostic, max_det=max_det

@@ -2,37 +2,31 @@
 
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
 from trtyolo.cli.console import say
-from trtyolo.cli.flags import Reading
+from trtyolo.cli.flags import with_flags
+from trtyolo.model.options import DetectorOptions
 
 _LOOPBACK_ONLY = "--http-address=127.0.0.1", "--allow-grpc=false", "--allow-metrics=false"
 """Triton otherwise listens on every address, with no authentication."""
 
 
+@with_flags(DetectorOptions, "batch", "probe", "anchors", "outputs")
 def triton(
-    model: Path,
-    /,
-    *,
-    output: Annotated[Path, Parameter(alias="-o")],
-    name: str | None = None,
-    batch: str | None = None,
-    flags: Reading | None = None,
+    model: Path, /, *, output: Annotated[Path, Parameter(alias="-o")], name: str | None = None, **options: Any
 ) -> None:
     """Add a model to a Triton model repository: encoded images in, boxes in their own pixels out.
 
     Args:
-        model: An engine, or a stock or converted ONNX model.
+        model: An engine, or a stock or converted ONNX model. A stock one gets the batch 1:4:8 by default.
         output: The repository. Nothing in it is replaced: a model that is already there gains a version.
         name: What clients call the model. By default its file's name.
-        batch: For a stock export, N or MIN:OPT:MAX: 1:4:8.
     """
     from trtyolo.deploy.triton_repository import write_repository
 
-    options = (flags or Reading()).options() | ({} if batch is None else {"batch": batch})
     written = write_repository(model, output, name, **options)
     repository = str(output.absolute())
     command = ["tritonserver", f"--model-repository={repository}", *_LOOPBACK_ONLY]

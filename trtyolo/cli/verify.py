@@ -1,49 +1,19 @@
 """`trtyolo verify`."""
 
-from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from cyclopts import Group, Parameter
+from cyclopts import Parameter
 
 import trtyolo
 from trtyolo.cli.console import progress_bars, say
-from trtyolo.cli.flags import Reading
+from trtyolo.cli.flags import with_flags
+from trtyolo.model.options import StockOptions
+from trtyolo.parity.rules import Limits
 
 
-@Parameter(name="*", group=Group("Limits (by default those of each candidate's precision)", sort_key=1))
-@dataclass(kw_only=True)
-class LimitFlags:
-    faults: float | None = None
-    """The share of objects that may be lost, new, of another class or drifted, such as 0.05."""
-    score_drift: float | None = None
-    """The median change of a score, in logits."""
-    score_bias: float | None = None
-    """The same with its sign, either way."""
-    box_drift: float | None = None
-    """The median of 1 - IoU between paired boxes."""
-    box_bias: float | None = None
-    """The median growth or shift of a box, either way, as a share of its size."""
-    mask_drift: float | None = None
-    """The median of 1 - IoU between paired masks."""
-    keypoint_drift: float | None = None
-    """The median movement of keypoints, as a share of the box's longer side."""
-    map_drop: float | None = None
-    """With labels: the fall of mAP50-95, in points."""
-    min_images: int | None = None
-    """The fewest images with a compared box that make a verdict."""
-    min_boxes: int | None = None
-    """The fewest compared boxes that make a verdict."""
-
-
-@dataclass(kw_only=True)
-class StockFlags(Reading):
-    keypoint_shape: tuple[int, int] | None = None
-    """Keypoints an object and values a keypoint, such as 17 3, for a pose export with no metadata."""
-    rotated: bool = False
-    """The boxes are rotated, for an export with no metadata."""
-
-
+@with_flags(Limits)
+@with_flags(StockOptions)
 def verify(
     stock: Path,
     /,
@@ -55,8 +25,7 @@ def verify(
     conf: float | None = None,
     iou: float | None = None,
     device: str = "auto",
-    limits: LimitFlags | None = None,
-    flags: StockFlags | None = None,
+    **options: Any,
 ) -> int:
     """Check that models still give the stock export's answers. Exits with 1 if any does not.
 
@@ -71,8 +40,7 @@ def verify(
         iou: The NMS threshold: 0.7, or what a candidate has baked in.
         device: The GPU for engines: auto or cuda:N.
     """
-    options = {name: value for name, value in asdict(limits or LimitFlags()).items() if value is not None}
-    options |= (flags or StockFlags()).options() | {"labels": labels, "json": json, "report": report}
+    options |= {"labels": labels, "json": json, "report": report}
     with progress_bars() as progress:
         result = trtyolo.verify(
             stock, candidate, images, conf=conf, iou=iou, device=device, progress=progress, **options

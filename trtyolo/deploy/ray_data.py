@@ -7,19 +7,18 @@ from io import BytesIO
 from pathlib import Path
 from typing import Any
 
-from trtyolo.arrays import PATH_TYPES, Array, PathLike
-from trtyolo.deploy.outcomes import Outcome, detect_each
-from trtyolo.deploy.preflight import describe_model
+from trtyolo.core.extras import install_command
+from trtyolo.core.types import PATH_TYPES, Array, PathLike
+from trtyolo.deploy.common import Outcome, describe_model, detect_each
 from trtyolo.detector import Detector
-from trtyolo.errors import TrtyoloError
-from trtyolo.extras import install_command
-from trtyolo.head import Task
+from trtyolo.engine.files import is_engine
+from trtyolo.errors import TrtyoloError, check_count
 from trtyolo.media.images import decode_image, load_image
+from trtyolo.media.records import as_record
 from trtyolo.media.sources import find_files
-from trtyolo.plans.engine_file import is_engine
-from trtyolo.records import as_record
-from trtyolo.runtime.settings import Settings
-from trtyolo.thresholds import Classes, check_count, class_ids
+from trtyolo.model.head import Task
+from trtyolo.model.thresholds import Classes, class_ids
+from trtyolo.runtime.executor import Settings
 
 # This module may be what starts Ray, which should then report to nobody unasked.
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -54,7 +53,7 @@ def detect_dataset(
     check_count("batch_size", batch_size)
     if actors is not None:
         check_count("actors", actors)
-    description = describe_model(model, options)
+    description = describe_model(model, **options)
     ids = class_ids(classes, description.class_names)
     thresholds = {"conf": conf, "iou": iou, "max_det": max_det, "classes": ids, "agnostic": agnostic}
     Settings.choose(description, **thresholds)  # From an actor, a refusal would come late and wrapped in Ray's own.

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from trtyolo.description import TASK_OUTPUTS, Description
+from trtyolo.model.description import TASK_OUTPUTS, Description
 
 MAX_IMAGES = 64
 """The most that Triton hands over at once. `Detector` splits them into the model's own batches."""
@@ -36,7 +36,7 @@ def python_config(name: str, description: Description) -> str:
         outputs.append(Tensor("xywhr", "FP32", (-1, 5)))
     if head.task == "segment":
         outputs.append(Tensor("mask_rle", "STRING", (-1,)))
-    return _config(name, "python", max(MAX_IMAGES, description.batch[2]), inputs, outputs)
+    return _config(name, "python", max(MAX_IMAGES, description.batch.largest), inputs, outputs)
 
 
 def plan_config(name: str, description: Description) -> str:

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import triton_python_backend_utils as triton
 
-from trtyolo.arrays import Array
-from trtyolo.deploy.outcomes import Outcome, detect_each
+from trtyolo.core.types import Array
+from trtyolo.deploy.common import Outcome, detect_each
 from trtyolo.detections import Detections
 from trtyolo.detector import Detector
 from trtyolo.errors import TrtyoloError
 from trtyolo.media.images import decode_image
-from trtyolo.records import as_record
+from trtyolo.media.records import as_record
 
 
 class _Image(NamedTuple):

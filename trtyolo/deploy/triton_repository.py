@@ -13,14 +13,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trtyolo.arrays import PathLike
-from trtyolo.deploy.preflight import describe_model
+from trtyolo.core.files import atomic_write, draft_in, read_file
+from trtyolo.core.types import PathLike
+from trtyolo.deploy.common import describe_model
 from trtyolo.deploy.triton_config import plan_config, python_config
+from trtyolo.engine.backend import Backend
+from trtyolo.engine.files import Engine, is_engine, manifest_path
 from trtyolo.errors import TrtyoloError
-from trtyolo.files import atomic_write, draft_in, read_file
-from trtyolo.onnx_file import description_of, load_model
-from trtyolo.plans.backend import Backend
-from trtyolo.plans.engine_file import Engine, is_engine, manifest_path
+from trtyolo.model.onnx_file import description_of, load_model
 
 STOCK_BATCH = "1:4:8"
 _CONFIG = "config.pbtxt"
@@ -91,7 +91,7 @@ def _model_name(model: PathLike, name: str | None) -> str:
 
 def _served(model: PathLike, folder: Path, files: dict[str, bytes], options: dict[str, Any]) -> _Entry:
     """The entry for the Python backend, whose `Detector` opens the first of `files`."""
-    config = python_config(folder.name, describe_model(model, options))
+    config = python_config(folder.name, describe_model(model, **options))
     arguments = json.dumps({"model": next(iter(files)), **options}).encode()
     return _Entry(folder, config, {**files, "model.py": _MODEL_PY, "detector.json": arguments})
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trtyolo.arrays import Array
+from trtyolo.core.types import Array
 
 
 class Predictions(NamedTuple):
@@ -72,3 +72,10 @@ def _covariance(xywhr: Array) -> tuple[Array, Array, Array]:
     along, across = xywhr[..., 2] ** 2 / 12, xywhr[..., 3] ** 2 / 12
     cos, sin = np.cos(xywhr[..., 4]), np.sin(xywhr[..., 4])
     return along * cos**2 + across * sin**2, along * sin**2 + across * cos**2, (along - across) * cos * sin
+
+
+def sigmoid(logits: Array) -> Array:
+    """In FP32, as the stock model's scores are, so that they tie where those do."""
+    with np.errstate(over="ignore"):
+        probability: Array = 1 / (1 + np.exp(-logits.astype(np.float64)))
+    return probability.astype(np.float32)

@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from trtyolo.arrays import Array, Size
+from trtyolo.core.letterbox import Letterbox
+from trtyolo.core.types import Array, Size
 from trtyolo.detections import Detections
-from trtyolo.errors import TrtyoloError
-from trtyolo.golden.arrange import Arranged, Hints, arrange
+from trtyolo.errors import TrtyoloError, check_choice
 from trtyolo.golden.boxes import Candidates, Predictions, to_corners
 from trtyolo.golden.layout import Layout, check_scores
 from trtyolo.golden.logits import decode_logits
 from trtyolo.golden.nms import select, survivors
 from trtyolo.golden.restore import restore
-from trtyolo.head import Head
-from trtyolo.letterbox import Letterbox
-from trtyolo.thresholds import CONF, IOU, MAX_DET, Classes, Thresholds, check_choice, class_ids
+from trtyolo.golden.split_output import Hints, SplitOutput, split_output
+from trtyolo.model.head import Head
+from trtyolo.model.thresholds import CONF, IOU, MAX_DET, Classes, Thresholds, class_ids
 
 _MOST_CLASSES = 2**16
 
@@ -66,7 +66,7 @@ def decode_yolo_output(
         check_choice("layout", layout, Layout)
     input_hw = None if input_shape is None else _size(input_shape, "input_shape")
     levels = None if strides is None else tuple(strides)
-    given = arrange(output, Hints(input_hw, layout, levels, reg_max, anchors, protos, keypoint_shape, rotated))
+    given = split_output(output, Hints(input_hw, layout, levels, reg_max, anchors, protos, keypoint_shape, rotated))
     thresholds = replace(thresholds, classes=_wanted_classes(given, classes, class_names))
 
     shapes, listed = _image_shapes(img_shape, len(given.boxes))
@@ -78,7 +78,7 @@ def decode_yolo_output(
     return results if listed else results[0]
 
 
-def _kept(given: Arranged, index: int, thresholds: Thresholds, normalized: bool | None) -> Candidates:
+def _kept(given: SplitOutput, index: int, thresholds: Thresholds, normalized: bool | None) -> Candidates:
     boxes, scores, extras = given.boxes[index], given.scores[index], given.extras[index]
     if given.layout == "logits":
         predictions = decode_logits(boxes.T, scores.T, extras.T, given.head, given.input_hw, thresholds.conf)
@@ -90,7 +90,7 @@ def _kept(given: Arranged, index: int, thresholds: Thresholds, normalized: bool 
     return select(_decoded(boxes, scores, extras), given.head, thresholds)
 
 
-def _wanted_classes(given: Arranged, classes: Classes | None, names: Sequence[str]) -> tuple[int, ...] | None:
+def _wanted_classes(given: SplitOutput, classes: Classes | None, names: Sequence[str]) -> tuple[int, ...] | None:
     if given.layout == "final":  # It does not show how many classes the model has.
         count = _MOST_CLASSES
     elif (count := given.scores.shape[2]) != len(names) > 0:

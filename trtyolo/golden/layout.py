@@ -5,7 +5,8 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from trtyolo.arrays import Array, Size
+from trtyolo.core.letterbox import USUAL_SIZE
+from trtyolo.core.types import Array, Size
 from trtyolo.errors import TrtyoloError
 
 Layout: TypeAlias = Literal["decoded", "objectness", "logits", "final"]
@@ -19,7 +20,6 @@ final       x1, y1, x2, y2, score, class id (NMS-free heads, and exports with NM
 
 USUAL_STRIDES = (8, 16, 32)
 _KNOWN_STRIDES = (USUAL_STRIDES, (4, 8, 16, 32), (8, 16, 32, 64), (16, 32))
-_USUAL_INPUT = (640, 640)
 _V5_ANCHORS_PER_CELL = 3
 
 Grid: TypeAlias = tuple[Size, tuple[int, ...]]
@@ -55,7 +55,7 @@ def channels_first(output: Array, input_hw: Size | None, strides: tuple[int, ...
     return bool(m < n)
 
 
-def tell_layout(
+def infer_layout(
     rows: Array, extras: int, was_channels_first: bool, input_hw: Size | None, strides: tuple[int, ...] | None
 ) -> Layout:
     """The layout of [B, A, channels] rows, whose last `extras` channels are known."""
@@ -78,17 +78,17 @@ def tell_layout(
     return "decoded"
 
 
-def tell_grid(count: int, layout: Layout, input_hw: Size | None, strides: tuple[int, ...] | None) -> Grid:
+def infer_grid(count: int, layout: Layout, input_hw: Size | None, strides: tuple[int, ...] | None) -> Grid:
     """The input size, and the strides where the layout needs them."""
     if layout == "final" or (input_hw and layout != "logits"):
-        return input_hw or _USUAL_INPUT, ()
+        return input_hw or USUAL_SIZE, ()
     cells = count / _V5_ANCHORS_PER_CELL if layout == "objectness" else count
     grids = fitting_grids(cells, input_hw, strides)
     if len(grids) == 1:
         return grids[0]
     # Each cell of the coarsest level brings 1 + 4 + 16 cells, or 85 with a fourth level.
     if layout != "logits" and not grids and cells % 21 and cells % 85:
-        return _USUAL_INPUT, ()  # Some rows picked from an output, not a whole grid.
+        return USUAL_SIZE, ()  # Some rows picked from an output, not a whole grid.
     readings = " or ".join(f"{height}x{width} with strides {levels}" for (height, width), levels in grids)
     given = f"{input_hw[0]}x{input_hw[1]}" if input_hw else "square"
     raise TrtyoloError(

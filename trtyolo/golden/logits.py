@@ -1,34 +1,17 @@
-"""From a head's last convolutions to boxes and scores.
+"""From a head's last convolutions to boxes and scores. Each family's arithmetic has a file of its own."""
 
-    distance = sum(i * softmax(logits)[i])          for each of left, top, right and bottom
-    edge     = (cell + 0.5 -+ distance) * stride
-    score    = sigmoid(class logit)
-
-With anchor boxes (YOLOv5), every prediction first goes through a sigmoid, and
-
-    centre = (cell - 0.5 + 2 * xy) * stride,    size = (2 * wh)**2 * anchor,    score = objectness * class
-"""
-
+from collections.abc import Mapping
 from functools import lru_cache
 
 import numpy as np
 
-from trtyolo.arrays import Array, Size
-from trtyolo.golden.boxes import Predictions, to_corners
-from trtyolo.head import Head
+from trtyolo.core.types import Array, Size
+from trtyolo.golden import yolov5, yolov8
+from trtyolo.golden.boxes import Predictions, sigmoid
+from trtyolo.model.head import AnchorBased, AnchorFree, Head, Keypoints
 
-
-def sigmoid(logits: Array) -> Array:
-    """In FP32, as the stock model's scores are, so that they tie where those do."""
-    with np.errstate(over="ignore"):
-        probability: Array = 1 / (1 + np.exp(-logits.astype(np.float64)))
-    return probability.astype(np.float32)
-
-
-def expected_distance(logits: Array, bins: Array) -> Array:
-    """The DFL expectation: [..., reg_max] logits to [...] distances in cells."""
-    weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
-    return weights @ bins / weights.sum(axis=-1)
+_FAMILIES = {AnchorBased: yolov5.decode, AnchorFree: yolov8.decode}
+"""Each takes [n, channels] logits of boxes, classes and extras, and those anchors' rows of `anchor_grid`."""
 
 
 @lru_cache(maxsize=16)
@@ -49,28 +32,23 @@ def decode_logits(
     """Decode one image's [channels, A] logits, leaving out the anchors that cannot score above `conf`."""
     rows = np.flatnonzero(sigmoid(scores.max(axis=0)) > conf)
     boxes, scores, extras = (part[:, rows].T.astype(np.float32) for part in (boxes, scores, extras))
-    cell, stride, anchor = np.hsplit(anchor_grid(head, input_hw)[rows], [2, 3])
+    grid = anchor_grid(head, input_hw)[rows]
+    if isinstance(head.extras, Keypoints):
+        extras = _keypoints(extras, grid, head.extras)
+    return _FAMILIES[type(head.boxes)](boxes, scores, extras, grid, head)
 
-    if head.anchors:
-        xy, wh, objectness = np.hsplit(sigmoid(boxes), [2, 4])
-        xyxy = to_corners((cell - 0.5 + 2 * xy) * stride, (2 * wh) ** 2 * anchor)
-        return Predictions(xyxy, objectness * sigmoid(scores), extras)
 
-    if head.bins:
-        boxes = expected_distance(boxes.reshape(-1, 4, len(head.bins)), np.array(head.bins, np.float32))
-    before, after = np.hsplit(boxes, 2)
-    centre = cell + 0.5
-    if head.task == "obb":
-        extras = (sigmoid(extras) - 0.25) * np.pi if head.angle_sigmoid else extras
-        # The distances are measured along the box's own axes, so its centre turns about the cell's.
-        dx, dy = np.hsplit((after - before) / 2, 2)
-        cos, sin = np.cos(extras), np.sin(extras)
-        centre = centre + np.hstack([dx * cos - dy * sin, dx * sin + dy * cos])
-        before = after = (before + after) / 2
-    if head.keypoint_shape:
-        points = extras.reshape(-1, *head.keypoint_shape)
-        origin = cell[:, None] + head.keypoint_offset
-        points[..., :2] = (origin + head.keypoint_gain * points[..., :2]) * stride[:, None]
-        points[..., 2:] = sigmoid(points[..., 2:])
-        extras = points.reshape(extras.shape)
-    return Predictions(np.hstack([centre - before, centre + after]) * stride, sigmoid(scores), extras)
+def _keypoints(logits: Array, grid: Array, coding: Keypoints) -> Array:
+    points = logits.reshape(-1, *coding.shape)
+    cell, stride = grid[:, None, :2], grid[:, None, 2:3]
+    points[..., :2] = (cell + coding.offset + coding.gain * points[..., :2]) * stride
+    points[..., 2:] = sigmoid(points[..., 2:])
+    return points.reshape(logits.shape)
+
+
+def decode_raw_head(outputs: Mapping[str, Array], head: Head, input_hw: Size, conf: float) -> Predictions:
+    """The anchors that can score above `conf`, from one image's rows of a converted model's `raw_*` outputs."""
+    # NumPy has no fast FP16 arithmetic, and the scores are searched whole.
+    boxes, scores = outputs["raw_boxes"], outputs["raw_scores"].astype(np.float32, copy=False)
+    extras = boxes[:0] if head.task == "detect" else outputs["raw_extras"]
+    return decode_logits(boxes, scores, extras, head, input_hw, conf)

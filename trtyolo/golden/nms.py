@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from trtyolo.arrays import Array
+from trtyolo.core.types import Array
 from trtyolo.golden.boxes import Candidates, Predictions, iou, probiou, to_xywhr
-from trtyolo.head import Head
-from trtyolo.thresholds import Thresholds
+from trtyolo.model.head import Head
+from trtyolo.model.thresholds import Thresholds
 
 
 def select(predictions: Predictions, head: Head, thresholds: Thresholds) -> Candidates:

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trtyolo.arrays import Array
+from trtyolo.core.letterbox import Letterbox
+from trtyolo.core.masks import Masks
+from trtyolo.core.types import Array
 from trtyolo.detections import Detections, corners
 from trtyolo.golden.boxes import Candidates, to_xywhr
-from trtyolo.head import Head
-from trtyolo.letterbox import Letterbox
-from trtyolo.masks import Masks
+from trtyolo.model.head import Head
 
 
 def restore(

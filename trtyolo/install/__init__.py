@@ -3,11 +3,11 @@
 import sys
 from importlib.util import find_spec
 
+from trtyolo.core.extras import install_command, requirement, runtime_extra
+from trtyolo.core.gpu import describe_device, gpu_count, jetson_release
+from trtyolo.engine.backend import MODULES, Backend, installed_backends
 from trtyolo.errors import TrtyoloError
-from trtyolo.extras import install_command, jetson_release, requirement, runtime_extra
 from trtyolo.install.pycuda_wheel import cached_wheel, is_installed, run
-from trtyolo.plans.backend import MODULES, Backend, installed_backends
-from trtyolo.runtime.cuda import describe_device, gpu_count
 
 EXTRAS = ("tensorrt", "rtx", "cu12", "cu13")
 _RTX_DESKTOPS = {(8, 6), (8, 9), (12, 0)}
@@ -24,7 +24,7 @@ def suitable_backend() -> Backend:
 
 def suitable_extras() -> list[str]:
     extras = [] if installed_backends() or sys.platform == "darwin" else [str(suitable_backend())]
-    return [*extras, runtime_extra(describe_device(0)[1])] if gpu_count() else extras
+    return [*extras, runtime_extra()] if gpu_count() else extras
 
 
 def install(extra: str) -> None:

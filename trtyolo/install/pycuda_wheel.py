@@ -14,9 +14,9 @@ import venv
 from importlib.util import find_spec
 from pathlib import Path
 
-from trtyolo.cache import cache_dir
+from trtyolo.core.cache import cache_dir
+from trtyolo.core.gpu import DRIVER_LIBRARY
 from trtyolo.errors import TrtyoloError
-from trtyolo.extras import DRIVER_LIBRARY
 
 PYCUDA = "2026.1"
 # Drivers keep old entry points, so one build against these headers serves CUDA 12 and 13 alike.

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable
 from typing import BinaryIO
 
-from trtyolo.arrays import PathLike
+from trtyolo.core.types import PathLike
 
 _HEADER = 27 + 255
 """The longest that a part has: an Ogg page's."""

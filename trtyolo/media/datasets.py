@@ -10,9 +10,9 @@ import msgspec
 import numpy as np
 import yaml
 
-from trtyolo.arrays import PATH_TYPES, PathLike
+from trtyolo.core.files import read_text
+from trtyolo.core.types import PATH_TYPES, PathLike
 from trtyolo.errors import TrtyoloError
-from trtyolo.files import read_text
 from trtyolo.media.images import Picture, is_one_picture
 from trtyolo.media.sources import find_files, refuse_url
 

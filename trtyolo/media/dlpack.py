@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from trtyolo.arrays import Array
+from trtyolo.core.types import Array
 from trtyolo.errors import TrtyoloError
 
 _CUDA, _CUDA_MANAGED = 2, 13

@@ -9,10 +9,10 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from trtyolo.arrays import Array, PathLike
+from trtyolo.core.files import atomic_write
+from trtyolo.core.types import Array, PathLike
 from trtyolo.detections import Detections, outlines
 from trtyolo.errors import TrtyoloError
-from trtyolo.files import atomic_write
 
 _FONT = cv2.FONT_HERSHEY_SIMPLEX
 _WRITABLE = {".jpg", ".jpeg", ".png", ".webp", ".tif", ".tiff", ".bmp"}

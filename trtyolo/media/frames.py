@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from trtyolo.arrays import PATH_TYPES, PathLike
+from trtyolo.core.types import PATH_TYPES, PathLike
 from trtyolo.errors import TrtyoloError
 from trtyolo.media.dlpack import Pixels, gpu_of
 from trtyolo.media.images import is_one_picture

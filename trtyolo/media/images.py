@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from trtyolo.arrays import PATH_TYPES, Array, PathLike
+from trtyolo.core.types import PATH_TYPES, Array, PathLike
 from trtyolo.errors import TrtyoloError
 from trtyolo.media.dlpack import gpu_of
 from trtyolo.media.sources import refuse_url

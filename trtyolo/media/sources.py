@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
-from trtyolo.arrays import PathLike
+from trtyolo.core.types import PathLike
 from trtyolo.errors import TrtyoloError
 
 IMAGE_SUFFIXES = frozenset(

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import cv2
 
-from trtyolo.arrays import Array, PathLike
+from trtyolo.core.files import atomic_write, read_file
+from trtyolo.core.types import Array, PathLike
 from trtyolo.errors import TrtyoloError
-from trtyolo.files import atomic_write, read_file
 from trtyolo.media.containers import is_cut_short
 from trtyolo.media.sources import is_url, name_of
 

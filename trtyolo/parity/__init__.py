@@ -1,5 +1,5 @@
 """Does a converted model or an engine still give the stock model's answers?
 
-`plain` and `candidates` run the models, `match` pairs their detections, `rules` judges the pairs, `labels` and
-`accuracy` add mAP, and `result` and `report` tell of it all. `run.verify` ties them together.
+`stock_model` and `candidates` run the models, `match` pairs their detections, `rules` judges the pairs, `labels` and
+`accuracy` add mAP, and `result` and `report` tell of it all. `verify` ties them together.
 """

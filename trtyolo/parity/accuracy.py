@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trtyolo.arrays import Array
+from trtyolo.core.extras import install_command
+from trtyolo.core.types import Array
 from trtyolo.detections import Detections
 from trtyolo.errors import TrtyoloError
-from trtyolo.extras import install_command
 from trtyolo.parity.labels import Truth
 
 MAP_CONF = 0.001

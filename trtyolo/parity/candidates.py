@@ -1,6 +1,6 @@
-"""The three kinds of candidate behind one face: converted ONNX, other tools' ONNX and engines."""
+"""One interface to the three kinds of candidate: converted ONNX, other tools' ONNX and engines."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
@@ -8,22 +8,22 @@ from functools import cache, partial
 import numpy as np
 import onnx
 
-from trtyolo.arrays import Array, PathLike, Size
-from trtyolo.description import Description, Precision
+from trtyolo.core.gpu import choose_device
+from trtyolo.core.letterbox import Letterbox
+from trtyolo.core.types import Array, PathLike, Size
 from trtyolo.detections import Detections
 from trtyolo.detector import Detector
+from trtyolo.engine.files import is_engine, load_engine
 from trtyolo.errors import TrtyoloError
-from trtyolo.letterbox import Letterbox
-from trtyolo.onnx_file import description_of, load_model
-from trtyolo.parity.plain import Decoder, PlainModel, check_size
-from trtyolo.parity.simulate import Session
-from trtyolo.plans.engine_file import is_engine
-from trtyolo.plans.stock_engine import load_engine
+from trtyolo.model.description import Description
+from trtyolo.model.onnx_file import description_of, load_model
+from trtyolo.model.options import Precision
+from trtyolo.model.thresholds import Thresholds
+from trtyolo.parity.stock_model import Decoder, StockModel, check_size
+from trtyolo.precision.simulate import Simulation
 from trtyolo.runtime.cpu import graph_inputs
-from trtyolo.runtime.finish import finish
-from trtyolo.runtime.settings import Settings
-from trtyolo.thresholds import CONF, IOU, Thresholds
-from trtyolo.workflows.load import choose_device
+from trtyolo.runtime.executor import Settings
+from trtyolo.runtime.postprocess import postprocess
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,8 @@ class Candidate:
     """Those at which it is compared."""
     run: Callable[[Sequence[Array]], list[Decoder]]
     """For up to `batch` frames."""
-    session: Session | None
-    """None for an engine."""
+    ran_on: str
+    session: Simulation | None = None
     nms_inside: bool = False
     """It gives nothing but its final boxes."""
     sweeps: bool = True
@@ -47,17 +47,11 @@ class Candidate:
     def overflow(self) -> str | None:
         return self.session.overflow if self.session else None
 
-    @property
-    def ran_on(self) -> str:
-        if self.session is None:
-            return "TensorRT"
-        return "ONNX Runtime" if self.precision == "fp32" else "simulated"
-
 
 def open_candidate(
-    path: PathLike, stock: PlainModel, given: dict[str, float], device: str, stack: ExitStack
+    path: PathLike, stock: StockModel, given: Mapping[str, float | None], device: str, stack: ExitStack
 ) -> Candidate:
-    """`given` holds `conf` and `iou` where the user chose them. `stack` closes an engine."""
+    """`given` holds the user's `conf` and `iou`. `stack` closes an engine."""
     if is_engine(path):
         if choose_device(device) is None:
             precision = load_engine(path).description.precision
@@ -74,35 +68,37 @@ def open_candidate(
     return candidate
 
 
-def _settings(description: Description, label: str, given: dict[str, float]) -> Settings:
+def _settings(description: Description, label: str, given: Mapping[str, float | None]) -> Settings:
     try:
         return Settings.choose(description, **given)
     except TrtyoloError as error:
         raise TrtyoloError(f"{label}: {error}") from None
 
 
-def _converted(model: onnx.ModelProto, description: Description, label: str, given: dict[str, float]) -> Candidate:
-    session = Session(model, label, round_fp16=description.precision != "fp32")
+def _converted(
+    model: onnx.ModelProto, description: Description, label: str, given: Mapping[str, float | None]
+) -> Candidate:
+    session = Simulation(model, label, round_fp16=description.precision != "fp32")
     settings = _settings(description, label, given)
 
     def decode(rows: dict[str, Array], letterbox: Letterbox, thresholds: Thresholds) -> Detections:
         if thresholds != settings.thresholds:  # The graph answered another question, but its raw head serves.
             rows = rows | {"det_exact": np.zeros(1)}
-        return finish(description, Settings(thresholds, {}), letterbox, rows, rows.__getitem__)
+        return postprocess(description, thresholds, letterbox, rows)
 
     def run(frames: Sequence[Array]) -> list[Decoder]:
-        feed, letterboxes = graph_inputs(description, frames, settings)
-        outputs = session.run(feed)
+        outputs = session.run(graph_inputs(description, frames, [settings] * len(frames)))
+        letterboxes = [description.preprocess.fit(frame.shape[:2], description.size_hw) for frame in frames]
         return [
             partial(decode, {name: output[index] for name, output in outputs.items()}, letterbox)
             for index, letterbox in enumerate(letterboxes)
         ]
 
-    size_hw, batch = description.size_hw, description.batch[1]
-    return Candidate(label, description.precision, size_hw, batch, settings.thresholds, run, session)
+    size_hw, batch = description.size_hw, description.batch.optimal
+    return Candidate(label, description.precision, size_hw, batch, settings.thresholds, run, session.name, session)
 
 
-def _engine(detector: Detector, label: str, given: dict[str, float]) -> Candidate:
+def _engine(detector: Detector, label: str, given: Mapping[str, float | None]) -> Candidate:
     description = detector.description
     compared = _settings(description, label, given).thresholds
 
@@ -116,15 +112,34 @@ def _engine(detector: Detector, label: str, given: dict[str, float]) -> Candidat
 
         return [partial(decode, index) for index in range(len(frames))]
 
-    size_hw, batch = description.size_hw, description.batch[1]
-    return Candidate(label, description.precision, size_hw, batch, compared, run, None, sweeps=not description.baked)
+    size_hw, batch = description.size_hw, description.batch.optimal
+    return Candidate(
+        label,
+        description.precision,
+        size_hw,
+        batch,
+        compared,
+        run,
+        detector.executor.name,
+        sweeps=not description.baked,
+    )
 
 
-def _foreign(model: onnx.ModelProto, label: str, stock: PlainModel, given: dict[str, float]) -> Candidate:
+def _foreign(model: onnx.ModelProto, label: str, stock: StockModel, given: Mapping[str, float | None]) -> Candidate:
     # Tools drop metadata and rename outputs, so the stock model lends its task and nothing else.
-    shared = {output.name for output in model.graph.output} >= set(stock.told.outputs or ())
-    plain = PlainModel(model, label, stock.told if shared else replace(stock.told, outputs=None), simulate=True)
-    size_hw = plain.fixed_hw or stock.size_hw
-    thresholds = Thresholds(given.get("conf", CONF), given.get("iou", IOU), plain.max_det)
-    run = partial(plain.run, size_hw=size_hw)
-    return Candidate(label, plain.precision, size_hw, plain.batch, thresholds, run, plain.session, plain.nms_inside)
+    shared = {output.name for output in model.graph.output} >= set(stock.options.outputs or ())
+    other = StockModel(model, label, stock.options if shared else replace(stock.options, outputs=None), simulate=True)
+    size_hw = other.fixed_hw or stock.size_hw
+    thresholds = Thresholds(max_det=other.max_det).updated(**given)
+    run = partial(other.run, size_hw=size_hw)
+    return Candidate(
+        label,
+        other.precision,
+        size_hw,
+        other.batch,
+        thresholds,
+        run,
+        other.session.name,
+        other.session,
+        other.nms_inside,
+    )

@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trtyolo.arrays import Array
+from trtyolo.core.masks import Masks
+from trtyolo.core.types import Array
 from trtyolo.detections import Detections
 from trtyolo.golden.boxes import iou, probiou
-from trtyolo.masks import Masks
-from trtyolo.thresholds import Thresholds
+from trtyolo.model.thresholds import Thresholds
 
 PAIRED = 0.5
 """The least overlap of two boxes around one object."""

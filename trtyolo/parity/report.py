@@ -8,30 +8,30 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from trtyolo.arrays import Array
+from trtyolo.core.types import Array
 from trtyolo.detections import Detections, outlines
+from trtyolo.parity.evaluation import WorstImage
 from trtyolo.parity.match import FIRST_FAULT, Outcome
 from trtyolo.parity.result import Parity, figure
-from trtyolo.parity.trial import Exhibit
 
 _MOST_CAPTIONS = 6
 
 
-def render_report(result: Parity, worst: Sequence[Sequence[Exhibit]], class_name: Callable[[int], str]) -> str:
-    """`worst` holds each candidate's exhibits."""
+def render_report(result: Parity, worst: Sequence[Sequence[WorstImage]], class_name: Callable[[int], str]) -> str:
+    """`worst` holds each candidate's worst_images."""
     engine = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     template = engine.from_string(files("trtyolo.parity").joinpath("report.html").read_text("utf-8"))
-    exhibits = [[_exhibit(one, class_name) for one in sorted(some, reverse=True)] for some in worst]
-    return template.render(result=result, exhibits=exhibits, figure=figure, zip=zip)
+    worst_images = [[_worst_image(one, class_name) for one in sorted(some, reverse=True)] for some in worst]
+    return template.render(result=result, worst_images=worst_images, figure=figure, zip=zip)
 
 
-def _exhibit(exhibit: Exhibit, class_name: Callable[[int], str]) -> dict[str, Any]:
-    one = exhibit.comparison
+def _worst_image(image: WorstImage, class_name: Callable[[int], str]) -> dict[str, Any]:
+    one = image.comparison
     return {
-        "source": exhibit.source,
-        "faults": exhibit.faults,
-        "harmless": exhibit.differences - exhibit.faults,
-        "jpeg": base64.b64encode(exhibit.jpeg).decode(),
+        "source": image.source,
+        "faults": image.faults,
+        "harmless": image.differences - image.faults,
+        "jpeg": base64.b64encode(image.jpeg).decode(),
         "size_hw": one.stock.image_hw,
         "sides": [_shapes(one.stock, one.stock_outcome, class_name), _shapes(one.found, one.found_outcome, class_name)],
     }

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trtyolo.description import Precision
+from trtyolo.core.reporting import as_text
+from trtyolo.model.options import Precision
 from trtyolo.parity.accuracy import Curve
 from trtyolo.parity.match import FIRST_FAULT, Outcome
 from trtyolo.parity.rules import Check, Limits
-from trtyolo.tables import as_text
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Verdict:
     candidate: str
     precision: Precision
     ran_on: str
-    """TensorRT, simulated, or (for FP32, which needs no simulation) ONNX Runtime."""
+    """The library that ran an engine. For ONNX, simulated or (in FP32, which needs no simulation) ONNX Runtime."""
     passed: bool
     failures: list[str]
     conf: float

@@ -7,14 +7,15 @@ more than half of the values are. One interval then serves them all, and narrows
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from numbers import Real
+from typing import Any, get_args
 
 import numpy as np
 
-from trtyolo.arrays import Array
-from trtyolo.description import Precision
+from trtyolo.core.types import Array
 from trtyolo.errors import TrtyoloError
+from trtyolo.model.options import Precision, option
 from trtyolo.parity.match import FIRST_FAULT, Comparison, Margins, Outcome
 
 SURE = 3.0
@@ -23,26 +24,22 @@ OUTLIER = 5
 """One detection may drift this many times as far as the median may."""
 
 
-@dataclass(frozen=True)
+def _limit(text: str, flag: type = float) -> Any:
+    return field(metadata=option(text, flag).metadata)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Limits:
-    faults: float
-    """The share of objects that are lost, new, of another class or drifted."""
-    score_drift: float
-    """The median change of a score, in logits."""
-    score_bias: float
-    """The same with its sign, either way."""
-    box_drift: float
-    """The median of 1 - IoU."""
-    box_bias: float
-    """The median growth or shift of a box, either way, as a share of its size."""
-    mask_drift: float
-    """The median of 1 - IoU."""
-    keypoint_drift: float
-    """The median movement, as a share of the box's longer side."""
-    map_drop: float
-    """With labels: the fall of mAP50-95, in points."""
-    min_images: int
-    min_boxes: int
+    faults: float = _limit("The share of objects that may be lost, new, of another class or drifted, such as 0.05.")
+    score_drift: float = _limit("The median change of a score, in logits.")
+    score_bias: float = _limit("The same with its sign, either way.")
+    box_drift: float = _limit("The median of 1 - IoU between paired boxes.")
+    box_bias: float = _limit("The median growth or shift of a box, either way, as a share of its size.")
+    mask_drift: float = _limit("The median of 1 - IoU between paired masks.")
+    keypoint_drift: float = _limit("The median movement of keypoints, as a share of the box's longer side.")
+    map_drop: float = _limit("With labels: the fall of mAP50-95, in points.")
+    min_images: int = _limit("The fewest images with a compared box that make a verdict.", int)
+    min_boxes: int = _limit("The fewest compared boxes that make a verdict.", int)
 
     @property
     def margins(self) -> Margins:
@@ -50,16 +47,27 @@ class Limits:
         return Margins(*(OUTLIER * median for median in medians))
 
 
+_BY_PRECISION: dict[str, tuple[Any, Any, Any]] = {  # FP32, FP16, INT8
+    "faults": (0.001, 0.01, 0.04),
+    "score_drift": (0.002, 0.05, 0.15),
+    "score_bias": (0.001, 0.03, 0.15),
+    "box_drift": (0.001, 0.015, 0.03),
+    "box_bias": (0.0005, 0.003, 0.008),
+    "mask_drift": (0.01, 0.03, 0.05),
+    "keypoint_drift": (0.001, 0.01, 0.02),
+    "map_drop": (0.1, 0.3, 1.0),
+    "min_images": (3, 3, 10),
+    "min_boxes": (10, 10, 25),
+}
 LIMITS: dict[Precision, Limits] = {
-    "fp32": Limits(0.001, 0.002, 0.001, 0.001, 0.0005, 0.01, 0.001, 0.1, 3, 10),
-    "fp16": Limits(0.01, 0.05, 0.03, 0.015, 0.003, 0.03, 0.01, 0.3, 3, 10),
-    "int8": Limits(0.04, 0.15, 0.15, 0.03, 0.008, 0.05, 0.02, 1.0, 10, 25),
+    precision: Limits(**{name: row[column] for name, row in _BY_PRECISION.items()})
+    for column, precision in enumerate(get_args(Precision))
 }
 
 
 def limits_for(precisions: Sequence[Precision], overrides: Mapping[str, float]) -> Limits:
     """Those of the coarsest precision, since a rounded stock export is as noisy as a rounded candidate."""
-    known = [field.name for field in fields(Limits)]
+    known = [one.name for one in fields(Limits)]
     for name, value in overrides.items():
         if name not in known:
             raise TrtyoloError(f"There is no limit {name!r}. Choose from: {', '.join(known)}.")

@@ -9,7 +9,8 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from trtyolo.errors import TrtyoloError
-from trtyolo.graphs import Node, constant, producer, set_constant, to_model
+from trtyolo.surgery.graph import Node, constant, producer, rewritten, set_constant
+from trtyolo.surgery.image_input import require_input_cast
 
 _LARGEST = float(np.finfo(np.float16).max)
 _SMALLEST = float(np.finfo(np.float16).smallest_subnormal)
@@ -18,7 +19,7 @@ _QDQ = {"QuantizeLinear", "DequantizeLinear"}
 
 def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
     graph = gs.import_onnx(model)
-    entry = graph.inputs[0].outputs[0]
+    entry = require_input_cast(graph)
     entry.attrs["to"] = onnx.TensorProto.FLOAT16
     half = {entry.outputs[0].name}
     for node in graph.nodes:
@@ -28,9 +29,7 @@ def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
     for tensor in graph.outputs:
         if tensor.name in half:
             tensor.dtype = np.dtype(np.float16)
-    result = to_model(graph)
-    result.metadata_props.extend(model.metadata_props)
-    return result
+    return rewritten(graph, model)
 
 
 def _narrow_constants(node: Node) -> None:

@@ -7,13 +7,15 @@ A convolution runs in INT8 if its input and weights come from DQ. It also writes
   so that includes the readers of whatever the result is joined with.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from math import prod
 from typing import NamedTuple
 
-from trtyolo.arrays import Array
-from trtyolo.graphs import Graph, Node, Tensor, constant, producer
+from trtyolo.core.types import Array
+from trtyolo.errors import TrtyoloError
+from trtyolo.surgery.graph import Graph, Node, Tensor, constant, producer
 
 _ACTIVATIONS = {"Mul", "Sigmoid", "Relu", "LeakyRelu", "HardSwish", "HardSigmoid"}
 _MOVING = {"Concat", "Split", "Slice", "MaxPool", "Resize"}
@@ -80,14 +82,14 @@ def find_layers(graph: Graph) -> list[Layer]:
 def quantizable(layers: list[Layer]) -> list[Layer]:
     """Never a last convolution: rounded logits tie, and ties change what NMS keeps."""
     inner = {key for layer in layers for key in layer.above}
-    plain = (
+    ordinary = (
         layer
         for layer in layers
         if layer.node.op == "Conv"
         and len(layer.node.inputs[0].shape) == 4
         and all(constant(tensor) is not None for tensor in layer.node.inputs[1:] if tensor.name)
     )
-    return [layer for layer in plain if layer.key in inner]
+    return [layer for layer in ordinary if layer.key in inner]
 
 
 def sites_of(graph: Graph, layers: list[Layer]) -> list[list[Site]]:
@@ -126,3 +128,17 @@ def _sources(tensor: Tensor) -> set[str]:
     if node is None or node.op not in _MOVING:
         return {tensor.name}
     return set().union(*map(_sources, node.inputs if node.op == "Concat" else node.inputs[:1]))
+
+
+def named(layers: list[Layer], patterns: Sequence[str]) -> list[Layer]:
+    """The layers whose name contains any of the patterns, in which * and ? are wildcards."""
+    found: set[Layer] = set()
+    for pattern in patterns:
+        matches = {layer for layer in layers if pattern and fnmatchcase(layer.name, f"*{pattern}*")}
+        if not matches:
+            raise TrtyoloError(
+                f"keep-float is {pattern!r}, which matches no convolution. Give part of a name, with * and ? as "
+                f"wildcards. The names run from {layers[0].name!r} to {layers[-1].name!r}."
+            )
+        found |= matches
+    return [layer for layer in layers if layer in found]

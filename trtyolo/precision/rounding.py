@@ -10,13 +10,12 @@ from math import prod
 
 import numpy as np
 
-from trtyolo.arrays import Array
-from trtyolo.graphs import Graph
+from trtyolo.core.types import Array
+from trtyolo.precision.gradients import Window
 from trtyolo.precision.layers import Layer, Site
-from trtyolo.precision.network import runner
-from trtyolo.precision.products import matmul
+from trtyolo.precision.network import matmul, runner
 from trtyolo.precision.qdq import LEVELS, SMALLEST_SCALE, Weights, round_trip
-from trtyolo.precision.windows import Window
+from trtyolo.surgery.graph import Graph
 
 _PATCHES = 256
 """From each image, for each layer."""

@@ -11,18 +11,15 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from trtyolo.arrays import Array
-from trtyolo.description import Description
-from trtyolo.detections import Detections
+from trtyolo.core.gpu import never_free
+from trtyolo.core.reporting import median, seconds
+from trtyolo.core.types import Array
 from trtyolo.errors import TrtyoloError
-from trtyolo.letterbox import Letterbox
 from trtyolo.media.dlpack import Pixels
-from trtyolo.onnx_file import cpu_session
-from trtyolo.plans.backend import never_free
-from trtyolo.runtime.executor import CLOSED, Job, Outcome
-from trtyolo.runtime.finish import finish
-from trtyolo.runtime.settings import Settings, one_each
-from trtyolo.runtime.timing import median, seconds
+from trtyolo.model.description import Description
+from trtyolo.model.onnx_file import cpu_session
+from trtyolo.runtime.executor import Outcome, Settings
+from trtyolo.runtime.postprocess import postprocess
 
 # A session's destructor joins its threads, and so would hang in a forked child, which has none of them.
 _sessions: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -30,59 +27,56 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: never_free(list(_sessions)))
 
 
-def graph_inputs(
-    description: Description, frames: Sequence[Array], settings: Settings | Sequence[Settings]
-) -> tuple[dict[str, Array], list[Letterbox]]:
+def graph_inputs(description: Description, frames: Sequence[Array], settings: Sequence[Settings]) -> dict[str, Array]:
     """What a converted graph takes for one batch of frames, filled up to its smallest batch."""
-    boxes = [Letterbox.fit(frame.shape[:2], description.size_hw) for frame in frames]
-    images = np.empty((max(len(frames), description.batch[0]), *description.size_hw, 3), np.uint8)
-    for frame, box, image in zip(frames, boxes, images, strict=False):
-        box.apply(frame, out=image)
-    images[len(frames) :] = 0
-    rows = [one.inputs for one in one_each(settings, len(frames))]
+    images = description.images_input(frames, description.batch.smallest)
+    rows = [one.inputs for one in settings]
     rows += rows[:1] * (len(images) - len(frames))
-    rules = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
-    return {"images": as_float_input(images) if description.classic else images, **rules}, boxes
+    return {"images": images, **{name: np.stack([row[name] for row in rows]) for name in rows[0]}}
 
 
-def as_float_input(images: Array) -> Array:
-    """uint8 NHWC BGR as stock exports take it: float NCHW RGB from 0 to 1."""
-    return np.ascontiguousarray(images[..., ::-1].transpose(0, 3, 1, 2)) / np.float32(255)
+class CpuSlot:
+    """The network runs in `finish`, so that the thread which started a batch can go on to read the next frame."""
 
+    def __init__(self, description: Description, infer: Callable[[dict[str, Array]], dict[str, Array]]) -> None:
+        self._description, self._infer = description, infer
 
-class _CpuJob(Job):
-    """Runs on the first thread that waits for it, so that the one which submitted it can read the next frame."""
+    def start(self, frames: Sequence[Pixels], settings: Sequence[Settings]) -> None:
+        self.feed = graph_inputs(self._description, [np.asarray(frame) for frame in frames], settings)
+        self._images = [(frame.shape[:2], one.thresholds) for frame, one in zip(frames, settings, strict=True)]
 
-    def __init__(self, run: Callable[[], list[Outcome]], frames: int) -> None:
-        self._run, self._frames = run, frames
-        self._lock = threading.Lock()
+    def finish(self) -> list[Outcome]:
+        return self.postprocess(self._infer(self.feed))
 
-    def wait(self) -> Sequence[Outcome]:
-        with self._lock:
-            if self.outcomes is None:
-                try:
-                    self.outcomes = self._run()
-                except Exception as error:
-                    self.outcomes = [error] * self._frames
-                del self._run
-            return self.outcomes
+    def postprocess(self, results: dict[str, Array]) -> list[Outcome]:
+        description = self._description
+        outcomes: list[Outcome] = []
+        for index, (image_hw, thresholds) in enumerate(self._images):
+            letterbox = description.preprocess.fit(image_hw, description.size_hw)
+            rows = {name: result[index] for name, result in results.items()}
+            try:
+                outcomes.append(postprocess(description, thresholds, letterbox, rows))
+            except Exception as error:
+                outcomes.append(error)
+        return outcomes
 
 
 class CpuExecutor:
-    name = f"ONNX Runtime {onnxruntime.__version__}"
+    name, version = "ONNX Runtime", onnxruntime.__version__
 
-    def __init__(self, model: onnx.ModelProto, description: Description) -> None:
+    def __init__(self, model: onnx.ModelProto, description: Description, label: str, slots: int = 2) -> None:
         if description.nms == "plugin":
             raise TrtyoloError(
                 "This model holds EfficientNMS_TRT, which only TensorRT on a GPU can run. "
                 "To run on a CPU, convert with --nms standard."
             )
-        self._description = description
+        self.description = description
         self._outputs = [output.name for output in model.graph.output]
-        self._session = cpu_session(model)
+        self._session = cpu_session(model, label)
         _sessions.add(self._session)
         # One run already uses every core, and a second beside it would double the memory.
         self._running = threading.Lock()
+        self.slots = [CpuSlot(description, self._infer) for _ in range(slots)]
 
     def borrow(self, array: Any, gpu: int) -> NoReturn:
         raise TrtyoloError(
@@ -90,37 +84,17 @@ class CpuExecutor:
             f'Make it with device="cuda:{gpu}", or copy the image to the host first.'
         )
 
-    def submit(self, frames: Sequence[Pixels], settings: Settings | Sequence[Settings]) -> Job:
-        if (session := self._session) is None:
-            raise TrtyoloError(CLOSED)
-        each = one_each(settings, len(frames))
-        feed, boxes = graph_inputs(self._description, [np.asarray(frame) for frame in frames], each)
-        return _CpuJob(lambda: self._finish(self._infer(session, feed), boxes, each), len(frames))
-
-    def run(self, frame: Pixels, settings: Settings) -> Detections:
-        return self.submit([frame], settings).result()[0]
-
     def time_stages(self, frames: Sequence[Array], settings: Settings, repeats: int) -> dict[str, float]:
-        letterbox = partial(graph_inputs, self._description, frames, settings)
-        feed, boxes = letterbox()
-        engine = partial(self._infer, self._session, feed)
-        python = partial(self._finish, engine(), boxes, one_each(settings, len(frames)))
-        stages: dict[str, Callable[[], object]] = {"letterbox": letterbox, "engine": engine, "python": python}
+        slot = CpuSlot(self.description, self._infer)
+        (letterbox := partial(slot.start, frames, [settings] * len(frames)))()
+        engine = partial(self._infer, slot.feed)
+        stages: dict[str, Callable[[], object]] = {"letterbox": letterbox, "engine": engine}
+        stages["python"] = partial(slot.postprocess, engine())
         return {name: median(partial(seconds, stage), repeats) for name, stage in stages.items()}
 
     def close(self) -> None:
-        self._session = None
+        self._session, self.slots = None, []
 
-    def _infer(self, session: Any, feed: dict[str, Array]) -> list[Array]:
+    def _infer(self, feed: dict[str, Array]) -> dict[str, Array]:
         with self._running:
-            return session.run(self._outputs, feed)
-
-    def _finish(self, results: list[Array], boxes: list[Letterbox], settings: Sequence[Settings]) -> list[Outcome]:
-        outcomes: list[Outcome] = []
-        for index, box in enumerate(boxes):
-            rows = {name: result[index] for name, result in zip(self._outputs, results, strict=True)}
-            try:
-                outcomes.append(finish(self._description, settings[index], box, rows, rows.__getitem__))
-            except Exception as error:
-                outcomes.append(error)
-        return outcomes
+            return dict(zip(self._outputs, self._session.run(self._outputs, feed), strict=True))

@@ -18,8 +18,8 @@ from trtyolo.detections import Detections
 from trtyolo.errors import TrtyoloError
 from trtyolo.media.dlpack import DeviceFrame
 from trtyolo.media.frames import Frame, Read
-from trtyolo.runtime.batcher import Batcher
-from trtyolo.runtime.settings import Settings
+from trtyolo.runtime.executor import Settings
+from trtyolo.runtime.scheduler import Scheduler
 
 _PATIENCE_SECONDS = 2.0
 """How long stopping waits for a source that is blocked. Its thread then ends when the source returns."""
@@ -39,7 +39,7 @@ class _Fatal(NamedTuple):
 
 @dataclass(eq=False)
 class Reader:
-    batcher: Batcher
+    scheduler: Scheduler
     frames: Generator[Read, None, None]
     settings: Settings
     live: bool | None
@@ -63,7 +63,7 @@ class Reader:
             return None if self._stopped else self._queue.popleft()
 
     def stop(self) -> None:
-        if self.batcher.forked():
+        if self.scheduler.forked():
             return
         with self._changed:
             self._stopped = True
@@ -90,9 +90,9 @@ class Reader:
         if borrowed and not on_gpu and (droppable or self.keep_images):
             pixels, borrowed = pixels.copy(), False
         if droppable and not borrowed:
-            result = partial(self.batcher.run, pixels, self.settings)
+            result = partial(self.scheduler.run, pixels, self.settings)
         else:
-            result = partial(self.batcher.result, self.batcher.add(pixels, self.settings, borrowed=borrowed))
+            result = partial(self.scheduler.result, self.scheduler.add(pixels, self.settings, borrowed=borrowed))
         image = (pixels.array if on_gpu else pixels) if self.keep_images else None
         return _Item(replace(frame, image=image), result, droppable)
 
@@ -101,7 +101,7 @@ class Reader:
             if self._queue and _supersedes(item, self._queue[-1]):
                 self._queue.pop()
                 self.dropped += 1
-            self._changed.wait_for(lambda: len(self._queue) < self.batcher.capacity or self._stopped)
+            self._changed.wait_for(lambda: len(self._queue) < self.scheduler.capacity or self._stopped)
             if not self._stopped:
                 self._queue.append(item)
                 self._changed.notify_all()
@@ -121,8 +121,9 @@ def _supersedes(new: object, old: object) -> bool:
 class Stream(Iterator[Detections]):
     """An iterator of `Detections`. It stops reading when it ends, raises, is closed or is no longer referred to."""
 
-    def __init__(self, reader: Reader, on_error: Callable[[TrtyoloError], object] | None) -> None:
-        self._reader, self._on_error = reader, on_error
+    def __init__(self, reader: Reader, on_error: Callable[[TrtyoloError], object] | None, owner: object) -> None:
+        """`owner` is kept alive, since it closes the scheduler when it is collected."""
+        self._reader, self._on_error, self._owner = reader, on_error, owner
         self._finalizer = weakref.finalize(self, reader.stop)
 
     @property
@@ -154,9 +155,9 @@ class Stream(Iterator[Detections]):
     def _advance(self) -> tuple[Frame, Detections] | None:
         try:
             while self._finalizer.alive:
-                self._reader.batcher.require_open()
+                self._reader.scheduler.require_open()
                 item = self._reader.get()
-                self._reader.batcher.require_open()  # Or a Detector closed meanwhile would look like the end.
+                self._reader.scheduler.require_open()  # Or a Detector closed meanwhile would look like the end.
                 if item is None:
                     self.close()
                 elif isinstance(item, _Fatal):

@@ -1,1 +1,1 @@
-"""A stock export to a converted model, one rewrite a file. `assemble` puts them in order."""
+"""ONNX to ONNX: a small vocabulary for graphs, and the rewrites, one a file, which `rewrites` runs in order."""

@@ -16,23 +16,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trtyolo.head import Head
-from trtyolo.surgery.fold_dfl import Candidates
+from trtyolo.model.description import TASK_OUTPUTS
+from trtyolo.model.head import Head
+from trtyolo.surgery.fold_dfl import decode_extras
+from trtyolo.surgery.nms_plugin import plugin_nms
 from trtyolo.surgery.ops import Ops, Value
-from trtyolo.surgery.overlap import iou, probiou
+from trtyolo.surgery.state import Candidates, GraphThresholds, Surgery
 
 SECOND_STAGE = 256
 ROUNDS = 8
-
-
-class Rules(NamedTuple):
-    """[B, 1] each, or constants that broadcast."""
-
-    conf: Value
-    iou: Value
-    agnostic: Value
-    classes: Value | None
-    """[B, nc]: nonzero where allowed."""
 
 
 class Kept(NamedTuple):
@@ -44,25 +36,36 @@ class Kept(NamedTuple):
     """[B, 1]"""
 
 
-def efficient_nms(ops: Ops, candidates: Candidates, head: Head, rules: Rules, max_det: int) -> Kept:
+def append_nms(job: Surgery) -> None:
+    """Needs `candidates`. Adds `num_dets` and the `det_*` outputs."""
+    wanted = job.description
+    if wanted.nms == "plugin" and wanted.baked:
+        outputs = plugin_nms(job.ops, job.candidates, wanted.head, wanted.baked)
+    else:
+        outputs = _pack(job, efficient_nms(job.ops, job.candidates, wanted.head, job.thresholds, wanted.max_det))
+    for name, value in outputs.items():
+        job.ops.output(name, value)
+
+
+def efficient_nms(ops: Ops, candidates: Candidates, head: Head, thresholds: GraphThresholds, max_det: int) -> Kept:
     top_k = candidates.score.shape[1]
     keys = np.arange(top_k, 0, -1)
     valid = candidates.valid
-    if rules.classes:
-        valid = valid & (rules.classes.take(candidates.class_id) > 0)
-    group = ops.where(rules.agnostic, 0, candidates.class_id)
+    if thresholds.classes:
+        valid = valid & (thresholds.classes.take(candidates.class_id) > 0)
+    group = ops.where(thresholds.agnostic, 0, candidates.class_id)
 
     undecided = None  # The key of the first candidate that is not decided, or 0.
     if head.nms_free:
         kept = valid.cast(np.float32) * keys
     elif candidates.angle:
-        matrix = _suppresses(ops, probiou(ops, candidates.xyxy, candidates.angle), group, rules)
+        matrix = _suppresses(ops, probiou(ops, candidates.xyxy, candidates.angle), group, thresholds)
         kept = _rounds(ops, valid, matrix, 1)[0] * keys
     else:
-        matrix = _suppresses(ops, iou(ops, candidates.xyxy), group, rules)
+        matrix = _suppresses(ops, iou(ops, candidates.xyxy), group, thresholds)
         surely, perhaps = _rounds(ops, valid, matrix, 2)
         open_keys, row = ((perhaps - surely) * keys).top(min(SECOND_STAGE, top_k))
-        matrix = _suppresses(ops, iou(ops, candidates.xyxy.take(row)), group.take(row), rules)
+        matrix = _suppresses(ops, iou(ops, candidates.xyxy.take(row)), group.take(row), thresholds)
         *_, too_few, too_many = _rounds(ops, open_keys > 0, matrix, ROUNDS)
         kept = ops.concat([surely * keys, too_few * open_keys])
         # If the last place is taken, others may have found none.
@@ -80,12 +83,33 @@ def efficient_nms(ops: Ops, candidates: Candidates, head: Head, rules: Rules, ma
     return Kept(ops.where(real, top_k - kept, 0).cast(np.int32), real, exact)
 
 
-def _suppresses(ops: Ops, overlap: Value, group: Value, rules: Rules) -> Value:
+def _pack(job: Surgery, kept: Kept) -> dict[str, Value]:
+    ops, candidates, head = job.ops, job.candidates, job.description.head
+
+    def padded(rows: Value) -> Value:
+        """Zero past the count, by `Where` because NaN * 0 is NaN."""
+        return ops.where(kept.real.reshape(-1, *[1] * (len(rows.shape) - 2)), rows, 0)
+
+    outputs = {
+        "num_dets": kept.real.cast(np.int32).sum(keepdims=True),
+        "det_boxes": padded(candidates.xyxy.take(kept.row)),
+        "det_scores": padded(candidates.score.take(kept.row)),
+        "det_classes": padded(candidates.class_id.take(kept.row)),
+        "det_exact": kept.exact.cast(np.int32),
+    }
+    if candidates.angle:
+        outputs[TASK_OUTPUTS[head.task]] = padded(candidates.angle.take(kept.row))
+    elif extras := decode_extras(job, candidates.anchor.take(kept.row)):
+        outputs[TASK_OUTPUTS[head.task]] = padded(extras)
+    return outputs
+
+
+def _suppresses(ops: Ops, overlap: Value, group: Value, thresholds: GraphThresholds) -> Value:
     """M as 0 and 1. FP16 halves its bytes, is exact for 'is the sum zero?', and Turing has no FP32 product."""
     position = ops.constant(np.arange(group.shape[1], dtype=np.int32)[None])
     before = position.unsqueeze(2) < position.unsqueeze(1)
     same = group.unsqueeze(2).equals(group.unsqueeze(1))
-    return (before & same & (overlap > rules.iou.unsqueeze(2))).cast(np.float16)
+    return (before & same & (overlap > thresholds.iou.unsqueeze(2))).cast(np.float16)
 
 
 def _rounds(ops: Ops, valid: Value, matrix: Value, count: int) -> list[Value]:
@@ -96,3 +120,38 @@ def _rounds(ops: Ops, valid: Value, matrix: Value, count: int) -> list[Value]:
         keep = ops("Relu", start - ops("MatMul", keep, matrix))
         history.append(keep.reshape(-1).cast(np.float32))
     return history
+
+
+def _pair(column: Value) -> tuple[Value, Value]:
+    """[B, n, 1] as itself and as a row, which broadcast to every pair."""
+    return column, column.reshape(1, -1)
+
+
+def _pair_sum(column: Value) -> Value:
+    down, across = _pair(column)
+    return down + across
+
+
+def iou(ops: Ops, xyxy: Value) -> Value:
+    x1, y1, x2, y2 = xyxy.split(1, 1, 1, 1)
+    width = ops("Relu", ops("Min", *_pair(x2)) - ops("Max", *_pair(x1)))
+    height = ops("Relu", ops("Min", *_pair(y2)) - ops("Max", *_pair(y1)))
+    both = width * height
+    return both / (_pair_sum((x2 - x1) * (y2 - y1)) - both)
+
+
+def probiou(ops: Ops, xyxy: Value, angle: Value) -> Value:
+    """One minus the Hellinger distance between the Gaussians with the boxes' means and covariances."""
+    x1, y1, x2, y2 = xyxy.split(1, 1, 1, 1)
+    width, height, cos, sin = x2 - x1, y2 - y1, ops("Cos", angle), ops("Sin", angle)
+    along, across = width * width / 24, height * height / 24  # Half of each variance, so that sums are means.
+    xx = _pair_sum(along * cos * cos + across * sin * sin)
+    yy = _pair_sum(along * sin * sin + across * cos * cos)
+    xy = _pair_sum((along - across) * cos * sin)
+    dx, dy = ops("Sub", *_pair((x1 + x2) / 2)), ops("Sub", *_pair((y1 + y2) / 2))
+    determinant = xx * yy - xy * xy
+    mahalanobis = (yy * dx * dx - xy * dx * dy * 2 + xx * dy * dy) / determinant
+    shape = ops("Mul", *_pair(ops("Abs", width * height) / 12)) / determinant
+    bhattacharyya = ops("Sqrt", shape) * ops("Exp", mahalanobis / -8)
+    # Not Relu, which may turn NaN into zero and so make two empty boxes the same box.
+    return 1 - ops("Sqrt", ops.where(bhattacharyya > 1, 0, 1 - bhattacharyya))

@@ -1,34 +1,18 @@
 """Fold the DFL expectation and box decoding into the graph, for the selected anchors alone.
 
     distance = sum(bins * softmax(logits))
-    corners  = (cell + 0.5 -+ distance) * stride
 
-All of it is FP32: the area of a 256-pixel square is past the largest FP16 number.
+The family gives the arithmetic from there to corners. All of it is FP32:
+the area of a 256-pixel square is past the largest FP16 number.
 """
-
-from typing import NamedTuple
 
 import numpy as np
 
-from trtyolo.arrays import Array, Size
-from trtyolo.head import Head
-from trtyolo.surgery.flatten import Logits
+from trtyolo.core.types import Array, Size
+from trtyolo.model.head import Angle, Head, Keypoints
 from trtyolo.surgery.ops import Ops, Value
-from trtyolo.surgery.select import Selection, columns
-
-
-class Candidates(NamedTuple):
-    """K rows an image, best first. The fields are those of `Selection`, and the boxes."""
-
-    xyxy: Value
-    """[B, K, 4] in input pixels. A rotated box is given before its rotation."""
-    angle: Value | None
-    """[B, K, 1]"""
-    anchor: Value
-    score: Value
-    class_id: Value
-    valid: Value
-    complete: Value
+from trtyolo.surgery.select import columns
+from trtyolo.surgery.state import Candidates, Places, Surgery
 
 
 def expected_distance(ops: Ops, logits: Value, bins: tuple[float, ...]) -> Value:
@@ -36,45 +20,32 @@ def expected_distance(ops: Ops, logits: Value, bins: tuple[float, ...]) -> Value
     return (ops("Softmax", logits.reshape(-1, 4, len(bins)), axis=3) * np.array(bins)).sum()
 
 
-def fold_dfl(ops: Ops, logits: Logits, selection: Selection, head: Head, size_hw: Size) -> Candidates:
-    cell, stride, prior = _places(ops, selection.anchor, head, size_hw)
-    box, angle = columns(logits.boxes, selection.anchor), None
-    if head.anchors:
-        xy, wh = (ops("Sigmoid", box) * 2).split(2, 2)
-        centre, half = (cell - 0.5 + xy) * stride, wh * wh * prior / 2
-        xyxy = ops.concat([centre - half, centre + half])
-    else:
-        before, after = (expected_distance(ops, box, head.bins) if head.bins else box).split(2, 2)
-        centre = cell + 0.5
-        if head.task == "obb" and logits.extras:
-            angle = columns(logits.extras, selection.anchor)
-            if head.angle_sigmoid:
-                angle = (ops("Sigmoid", angle) - 0.25) * np.pi
-            dx, dy = ((after - before) / 2).split(1, 1)
-            cos, sin = ops("Cos", angle), ops("Sin", angle)
-            centre = centre + ops.concat([dx * cos - dy * sin, dx * sin + dy * cos])
-            before = after = (before + after) / 2
-        xyxy = ops.concat([centre - before, centre + after]) * stride
+def fold_dfl(job: Surgery) -> None:
+    """Needs `selected`, and leaves `candidates`."""
+    ops, selected = job.ops, job.selected
+    at = _places(job, selected.anchor)
+    xyxy, angle = job.decoding.decode_boxes(ops, job.logits, selected.anchor, at, job.description.head)
     finite = (ops("Abs", xyxy) < np.inf).all()
-    return Candidates(xyxy, angle, *selection._replace(valid=selection.valid & finite))
+    job.candidates = Candidates(xyxy, angle, *selected._replace(valid=selected.valid & finite))
 
 
-def decode_extras(ops: Ops, logits: Logits, anchor: Value, head: Head, size_hw: Size) -> Value | None:
+def decode_extras(job: Surgery, anchor: Value) -> Value | None:
     """[B, n, M] mask coefficients or [B, n, points, 2 or 3] keypoints of the given anchors."""
-    if logits.extras is None or head.task == "obb":
+    coding = job.description.head.extras
+    if job.logits.extras is None or isinstance(coding, Angle):
         return None
-    extras = columns(logits.extras, anchor)
-    if head.keypoint_shape is None:
+    extras = columns(job.logits.extras, anchor)
+    if not isinstance(coding, Keypoints):
         return extras
-    cell, stride, _ = _places(ops, anchor, head, size_hw)
-    points = extras.reshape(-1, *head.keypoint_shape)
-    xy = (points.slice(0, 2) * head.keypoint_gain + (cell + head.keypoint_offset).unsqueeze(2)) * stride.unsqueeze(2)
-    return ops.concat([xy, ops("Sigmoid", points.slice(2, 3))]) if head.keypoint_shape[1] == 3 else xy
+    cell, stride, _ = _places(job, anchor)
+    points = extras.reshape(-1, *coding.shape)
+    xy = (points.slice(0, 2) * coding.gain + (cell + coding.offset).unsqueeze(2)) * stride.unsqueeze(2)
+    return job.ops.concat([xy, job.ops("Sigmoid", points.slice(2, 3))]) if coding.shape[1] == 3 else xy
 
 
-def _places(ops: Ops, anchor: Value, head: Head, size_hw: Size) -> list[Value]:
-    """Each anchor's cell [B, n, 2], stride [B, n, 1] and anchor box [B, n, 2]."""
-    return ops("Gather", _anchor_table(head, size_hw), anchor, axis=0).split(2, 1, 2)
+def _places(job: Surgery, anchor: Value) -> Places:
+    table = _anchor_table(job.description.head, job.description.size_hw)
+    return Places(*job.ops("Gather", table, anchor, axis=0).split(2, 1, 2))
 
 
 def _anchor_table(head: Head, size_hw: Size) -> Array:

@@ -3,10 +3,10 @@
 import numpy as np
 
 from trtyolo.errors import TrtyoloError
-from trtyolo.head import Head
-from trtyolo.surgery.fold_dfl import Candidates
+from trtyolo.model.head import Head
+from trtyolo.model.thresholds import Thresholds
 from trtyolo.surgery.ops import Ops, Value
-from trtyolo.thresholds import Thresholds
+from trtyolo.surgery.state import Candidates
 
 _LOWEST_CONF = 0.007
 """Below this the plugin takes another path, on which it can count rows that it rejected."""

@@ -9,16 +9,15 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from trtyolo.arrays import Size
-from trtyolo.graphs import Graph, constant, reroute
-from trtyolo.surgery.reading import Unreadable
+from trtyolo.core.types import Size
+from trtyolo.surgery.graph import Graph, UnknownGraph, constant, reroute
 from trtyolo.surgery.shapes import evaluate, infer, is_static
 
 _MOST_ELEMENTS = 2**31
 """TensorRT's limit for a tensor. Past it, a damaged number would ask for all the memory there is."""
 
 
-def normalize(graph: Graph, size_hw: Size) -> None:
+def normalize(graph: Graph, size_hw: Size, label: str) -> None:
     image = graph.inputs[0]
     batch = image.shape[0] if isinstance(image.shape[0], int) and image.shape[0] > 0 else 1
     image.shape, image.dtype = [batch, 3, *size_hw], np.dtype(np.float32)
@@ -32,8 +31,8 @@ def normalize(graph: Graph, size_hw: Size) -> None:
             node.attrs["to"] = onnx.TensorProto.FLOAT
         infer(node, graph.opset)
         if any(is_static(tensor) and math.prod(tensor.shape) > _MOST_ELEMENTS * batch for tensor in node.outputs):
-            raise Unreadable(f"its {node.op} node gives a tensor of shape {node.outputs[0].shape}")
-        if (values := evaluate(node, graph.opset)) is not None:
+            raise UnknownGraph(f"its {node.op} node gives a tensor of shape {node.outputs[0].shape}")
+        if (values := evaluate(node, graph.opset, label)) is not None:
             for tensor, value in zip(list(node.outputs), values, strict=True):
                 tensor.to_constant(value.astype(np.float32) if value.dtype == np.float16 else value)
             node.outputs.clear()

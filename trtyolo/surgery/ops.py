@@ -13,8 +13,8 @@ import onnx
 import onnx_graphsurgeon as gs
 from numpy.typing import DTypeLike
 
-from trtyolo.arrays import Array
-from trtyolo.graphs import Graph, Tensor
+from trtyolo.core.types import Array
+from trtyolo.surgery.graph import Graph, Tensor
 from trtyolo.surgery.shapes import infer
 
 Operand: TypeAlias = "Value | Array | float"
@@ -111,8 +111,9 @@ class Value:
 
 
 class Ops:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, scope: str = "trtyolo") -> None:
+        """`scope` starts every new name. Each pass over a graph needs its own."""
+        self.graph, self._scope = graph, scope
         self._tensors = graph.tensors()
         self._serial = count()
 
@@ -155,7 +156,7 @@ class Ops:
         self.graph.outputs.append(value.tensor)
 
     def _name(self, kind: str) -> str:
-        return f"trtyolo/{kind}_{next(self._serial)}"
+        return f"{self._scope}/{kind}_{next(self._serial)}"
 
     def _vacate(self, name: str) -> None:
         if name in self._tensors:

@@ -12,15 +12,38 @@ from math import prod
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtyolo.arrays import Size
-from trtyolo.graphs import Graph, Node, constant, set_constant
-from trtyolo.surgery.reading import Unreadable
+from trtyolo.core.types import Size
+from trtyolo.errors import TrtyoloError
+from trtyolo.model.options import Batch
+from trtyolo.surgery.graph import Graph, Node, UnknownGraph, constant, set_constant
 from trtyolo.surgery.shapes import infer, is_static
+from trtyolo.surgery.state import Surgery
 
 _BATCH, _HEIGHT, _WIDTH = 5, 2, 3
 
 
-def resize(graph: Graph, size_hw: Size) -> None:
+def resize(job: Surgery) -> None:
+    """Needs a graph that is cut at its head. Leaves it alone if its batch and size are those that are wanted."""
+    wanted, (batch, _, *exported_hw) = job.description, job.graph.inputs[0].shape
+    step = max(32, *wanted.head.strides)
+    if list(wanted.size_hw) == exported_hw:
+        if wanted.batch == Batch.fixed(batch):
+            return
+    elif any(side % step for side in wanted.size_hw):
+        nearest = "x".join(str(max(round(side / step), 1) * step) for side in wanted.size_hw)
+        raise TrtyoloError(
+            "size is {}x{}, ".format(*wanted.size_hw)
+            + f"but this model's sides must be multiples of {step}. Try {nearest}."
+        )
+    try:
+        _set_size(job.graph, wanted.size_hw)
+    except UnknownGraph as found:
+        raise TrtyoloError(
+            f"Cannot change the batch or size of {job.label}: {found}. Export it with the batch and size that you need."
+        ) from None
+
+
+def _set_size(graph: Graph, size_hw: Size) -> None:
     """Make a normalized graph take any batch at `size_hw`. Its shapes are left as for a batch of one."""
     before = {name: list(tensor.shape) for name, tensor in graph.tensors().items() if is_static(tensor)}
     image = graph.inputs[0]
@@ -31,7 +54,7 @@ def resize(graph: Graph, size_hw: Size) -> None:
     for node in graph.nodes:
         result = node.outputs[0].name
         if result not in before:
-            raise Unreadable(f"the shape that its {node.op} node gives is unknown")
+            raise UnknownGraph(f"the shape that its {node.op} node gives is unknown")
         if node.op == "Resize":
             _scale_instead_of_size(node, before)
         elif node.op == "Reshape":
@@ -40,7 +63,7 @@ def resize(graph: Graph, size_hw: Size) -> None:
         _follow(node, graph.opset)
     for tensor in graph.outputs:
         if tensor.shape != np.multiply(before[tensor.name], [_BATCH, 1, _HEIGHT, _WIDTH]).tolist():
-            raise Unreadable("its head does not grow with its input")
+            raise UnknownGraph("its head does not grow with its input")
 
     image.shape = [1, 3, *size_hw]
     ratios = {_HEIGHT: Fraction(size_hw[0], height), _WIDTH: Fraction(size_hw[1], width)}
@@ -51,7 +74,7 @@ def resize(graph: Graph, size_hw: Size) -> None:
                 for size, grown in zip(before[result][1:], growth[result][1:], strict=True)
             ]
             if any(size % 1 for size in sizes):
-                raise Unreadable("its attention cannot divide that grid into areas")
+                raise UnknownGraph("its attention cannot divide that grid into areas")
             set_constant(node, 1, np.array([-1, *map(int, sizes)], np.int64))
         _follow(node, graph.opset)
 
@@ -59,7 +82,7 @@ def resize(graph: Graph, size_hw: Size) -> None:
 def _follow(node: Node, opset: int) -> None:
     infer(node, opset)
     if not all(map(is_static, node.outputs)):
-        raise Unreadable(f"its {node.op} node {node.name!r} is tied to the exported size")
+        raise UnknownGraph(f"its {node.op} node {node.name!r} is tied to the exported size")
 
 
 def _scale_instead_of_size(node: Node, before: dict[str, list[int]]) -> None:
@@ -75,7 +98,7 @@ def _reshape_growth(node: Node, before: dict[str, list[int]], size_hw: Size) -> 
     source, target = before[node.inputs[0].name], before[node.outputs[0].name]
     grown = [new // old for new, old in zip(node.inputs[0].shape, source, strict=True)]
     if isinstance(node.inputs[0], gs.Constant) or grown[0] != _BATCH:
-        raise Unreadable(f"its Reshape node {node.name!r} mixes the batch with other axes")
+        raise UnknownGraph(f"its Reshape node {node.name!r} mixes the batch with other axes")
     growth = [_BATCH] + [1] * (len(target) - 1)
     spatial = [axis for axis in range(1, len(source)) if grown[axis] > 1]
     if not spatial:

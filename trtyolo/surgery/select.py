@@ -2,28 +2,14 @@
 
 Sigmoid rises with its logit, so the best class is found on logits, and only that one needs a score. Scores are
 FP32 at every precision: an FP16 sigmoid is one from 8.32 on, which would tie confident boxes. They are ranked as
-scores, so the threshold and any ties fall exactly where the stock model's do.
+scores, so the threshold and any ties fall exactly where the export's do.
 """
-
-from typing import NamedTuple
 
 import numpy as np
 
-from trtyolo.head import Head
-from trtyolo.surgery.flatten import Logits
+from trtyolo.model.description import Description
 from trtyolo.surgery.ops import Ops, Value
-
-
-class Selection(NamedTuple):
-    """[B, K], best first."""
-
-    anchor: Value
-    score: Value
-    class_id: Value
-    valid: Value
-    """Above the threshold. The other rows hold anything, NaN included."""
-    complete: Value
-    """[B, 1]: nothing above the threshold was left out."""
+from trtyolo.surgery.state import GraphThresholds, Logits, Selected, Surgery
 
 
 def columns(logits: Value, anchor: Value) -> Value:
@@ -31,17 +17,28 @@ def columns(logits: Value, anchor: Value) -> Value:
     return logits.take(anchor, axis=2).cast(np.float32).transpose(0, 2, 1)
 
 
-def select(ops: Ops, logits: Logits, head: Head, top_k: int, conf: Value, agnostic: Value) -> Selection:
+def flatten_head(job: Surgery) -> None:
+    """Join the last convolutions of every stride into `logits`. Takes the graph's outputs away."""
+    ops, job.graph.outputs = job.ops, []
+    levels = [
+        job.decoding.split_branches([ops[name] for name in level], job.description.head) for level in job.branches
+    ]
+    joined = [ops.concat([part.reshape(part.shape[1], -1) for part in branch]) for branch in zip(*levels, strict=True)]
+    job.logits = Logits(joined[0], joined[1], joined[2] if joined[2:] else None)
+
+
+def select_top_k(job: Surgery) -> None:
+    """Needs `logits`. Adds `thresholds`, as inputs or baked in, and leaves `selected`."""
+    ops, logits, head, top_k = job.ops, job.logits, job.description.head, job.description.top_k
+    conf, _, agnostic, _ = job.thresholds = _thresholds(ops, job.description, logits.scores.shape[0])
+
     def best(scores: Value) -> tuple[Value, Value, Value]:
         above = scores > conf
         complete = above.cast(np.float32).sum(keepdims=True) <= top_k
         return *ops.where(above, scores, 0).top(top_k), complete  # NaN would sort anywhere.
 
-    scores = ops("Sigmoid", logits.scores.max(axis=1).cast(np.float32))  # [B, A]
-    if head.anchors:
-        objectness = logits.boxes.slice(4, 5, axis=1).reshape(-1).cast(np.float32)
-        scores = scores * ops("Sigmoid", objectness)
-    score, anchor, complete = best(scores)
+    best_class = ops("Sigmoid", logits.scores.max(axis=1).cast(np.float32))  # [B, A]
+    score, anchor, complete = best(job.decoding.anchor_scores(ops, logits, best_class))
 
     gathered = columns(logits.scores, anchor)  # [B, K, nc]
     classes = ops("Sigmoid", gathered)
@@ -49,7 +46,7 @@ def select(ops: Ops, logits: Logits, head: Head, top_k: int, conf: Value, agnost
     # Whether a maximum sees a NaN differs between libraries, so such an anchor is dropped here.
     valid = (score > conf) & (gathered <= np.inf).all()
 
-    if head.multi_label and head.classes > 1:
+    if head.selection == "top_pairs" and head.classes > 1:
         # The K best (anchor, class) pairs all belong to the K best anchors.
         is_best = class_id.unsqueeze(2).equals(np.arange(head.classes))
         wanted = valid.unsqueeze(2) & (is_best | ~agnostic.unsqueeze(2))
@@ -57,4 +54,13 @@ def select(ops: Ops, logits: Logits, head: Head, top_k: int, conf: Value, agnost
         row = pair / head.classes
         anchor, class_id = anchor.take(row), pair - row * head.classes
         valid, complete = score > conf, complete & all_pairs
-    return Selection(anchor, score, class_id, valid, complete)
+    job.selected = Selected(anchor, score, class_id, valid, complete)
+
+
+def _thresholds(ops: Ops, description: Description, batch: int) -> GraphThresholds:
+    if baked := description.baked:
+        values = baked.conf, baked.iou, baked.agnostic
+        conf, iou, agnostic = (ops.constant(np.full((1, 1), value, np.float32)) for value in values)
+        return GraphThresholds(conf, iou, agnostic > 0, None)  # Before 10.8, a boolean constant can crash TensorRT.
+    conf, iou, agnostic = (ops.input(name, np.float32, [batch, 1]) for name in ("conf", "iou", "agnostic"))
+    return GraphThresholds(conf, iou, agnostic > 0, ops.input("classes", np.float32, [batch, description.head.classes]))

@@ -5,9 +5,9 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx import helper, numpy_helper
 
-from trtyolo.arrays import Array
-from trtyolo.graphs import Node, Tensor, constant, to_model
-from trtyolo.onnx_file import cpu_session
+from trtyolo.core.types import Array
+from trtyolo.model.onnx_file import cpu_session
+from trtyolo.surgery.graph import Node, Tensor, constant, to_model
 
 _SMALL = 64
 """Constants up to this many elements may be shapes, axes or scales, which inference needs to see."""
@@ -47,7 +47,7 @@ def infer(node: Node, opset: int) -> None:
                 tensor.shape = [size.dim_value if size.HasField("dim_value") else "?" for size in kind.shape.dim]
 
 
-def evaluate(node: Node, opset: int) -> list[Array] | None:
+def evaluate(node: Node, opset: int, label: str) -> list[Array] | None:
     """A node's outputs, if they do not depend on the image."""
     if node.op == "Constant" and "value" in node.attrs:
         return [node.attrs["value"].values]
@@ -64,4 +64,4 @@ def evaluate(node: Node, opset: int) -> list[Array] | None:
     outputs = [gs.Variable(tensor.name) for tensor in node.outputs]
     alone = node.copy([inputs[tensor.name] for tensor in node.inputs], outputs)
     model = to_model(gs.Graph([alone], [], outputs, opset=opset))
-    return cpu_session(model, optimize=False, threads=1).run(None, {})
+    return cpu_session(model, label, optimize=False, threads=1).run(None, {})

@@ -15,16 +15,14 @@ from typing import Any
 import cv2
 import numpy as np
 
-from trtyolo.arrays import Array, PathLike
+from trtyolo.core.gpu import choose_device, describe_device
+from trtyolo.core.reporting import Progress, seconds, silent
+from trtyolo.core.types import Array, PathLike
 from trtyolo.demo.scenes import scene
 from trtyolo.detector import Detector
 from trtyolo.errors import TrtyoloError
 from trtyolo.media.frames import read_frames
 from trtyolo.media.images import load_image
-from trtyolo.progress import Progress, silent
-from trtyolo.runtime.cuda import describe_device
-from trtyolo.runtime.timing import seconds
-from trtyolo.workflows.load import choose_device
 
 SIZES_WH = ((640, 480), (1920, 1080), (3840, 2160))
 _PICTURES = 4
@@ -88,14 +86,18 @@ def bench(
     with Detector(model, device, progress=progress, **options) as detect:
         load = time.perf_counter() - start
         first = seconds(partial(detect, pictures[0]))
-        batches = sorted({1, detect.description.batch[2]})
+        batches = sorted({1, detect.description.batch.largest})
         cases: list[Case] = []
         for size in SIZES_WH:
             frames = [cv2.resize(picture, size) for picture in pictures]
             for batch in batches:
                 progress("Measuring", len(cases), len(SIZES_WH) * len(batches))
                 cases.append(_case(detect, frames, batch, duration, fps))
-        about = hardware(detect.device), detect.executor.name, detect.description.precision
+        about = (
+            hardware(detect.device),
+            f"{detect.executor.name} {detect.executor.version}",
+            detect.description.precision,
+        )
         return Benchmark(str(model), *about, fps, 1000 * load, 1000 * first, cases)
 
 
@@ -132,7 +134,7 @@ def turns(duration: float) -> Iterator[int]:
 
 def throughput(detect: Detector, frames: Sequence[Array], duration: float) -> float:
     """Frames a second through `stream`."""
-    batch, supply = detect.description.batch[2], cycle(frames)
+    batch, supply = detect.description.batch.largest, cycle(frames)
     feed = (frame for _ in turns(duration) for frame in islice(supply, batch))
     start = time.perf_counter()
     return sum(1 for _ in detect.stream(feed, reuses_buffers=False)) / (time.perf_counter() - start)
@@ -150,7 +152,7 @@ def _case(detect: Detector, frames: Sequence[Array], batch: int, duration: float
     paced = _paced(call, duration, fps)
     repeats = min(len(durations), _MOST_STAGE_RUNS)
     stages = detect.executor.time_stages(list(islice(supply, batch)), detect.settings(), repeats)
-    full = batch == detect.description.batch[2]
+    full = batch == detect.description.batch.largest
     rate = throughput(detect, frames, duration) if full else batch * len(durations) / sum(durations)
     stages_ms = {name: 1000 * taken for name, taken in stages.items()}
     return Case("{1}x{0}".format(*frames[0].shape), batch, boxes, Latency.of(durations), paced, stages_ms, rate)

@@ -1,49 +1,58 @@
-"""`build`: each precision of a model as an engine, verified first if there are images."""
+"""`build`: each precision of a model as an engine, probed and perhaps verified before it is written."""
 
 import logging
+import os
 import tempfile
 from collections.abc import Iterator
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import onnx
 
-from trtyolo.arrays import PathLike
-from trtyolo.builder.engine import build_engine
-from trtyolo.builder.recipes import load_recipe
-from trtyolo.builder.targets import BackendChoice, Toolchain
-from trtyolo.description import Precision
+from trtyolo.conversion import build_and_probe, prepare_each
+from trtyolo.core.files import output_path, refuse_overwrite
+from trtyolo.core.reporting import Progress, silent
+from trtyolo.core.types import PathLike
+from trtyolo.engine.backend import full_log
+from trtyolo.engine.builder import RTX_INT8
+from trtyolo.engine.files import Engine, Manifest, manifest_path
+from trtyolo.engine.recipes import load_recipe
+from trtyolo.engine.targets import Toolchain, choose_toolchain
 from trtyolo.errors import ParityError, TrtyoloError
-from trtyolo.files import output_path, refuse_overwrite
-from trtyolo.media.datasets import Images, gather_images
+from trtyolo.media.datasets import gather_images
 from trtyolo.media.images import Picture
-from trtyolo.onnx_file import description_of, load_model, save_model
-from trtyolo.plans.engine_file import Engine, Manifest, manifest_path
+from trtyolo.model.description import Description
+from trtyolo.model.onnx_file import description_of, load_model, save_model
+from trtyolo.model.options import BuildOptions, ExportOptions, GraphOptions
+from trtyolo.parity.result import Parity
+from trtyolo.parity.stock_model import check_size, fixed_size, missing_task
+from trtyolo.parity.verify import verify
 from trtyolo.precision.int8 import has_qdq
-from trtyolo.progress import Progress, silent
-from trtyolo.surgery.options import Options
-from trtyolo.thresholds import check_choice
-from trtyolo.workflows.convert import INT8_OPTIONS, prepare_each
-from trtyolo.workflows.load import local_toolchain
+from trtyolo.runtime.probe import Probe
 
-if TYPE_CHECKING:
-    from trtyolo.parity.result import Parity
+_warn = logging.getLogger("trtyolo").warning
 
 
 class Built(NamedTuple):
     path: Path
     manifest: Manifest
-    parity: "Parity | None"
+    parity: Parity | None
+    probe: Probe | None
+
+    @property
+    def failure(self) -> str | None:
+        if self.probe is not None and not self.probe:
+            return str(self.probe)
+        return None if self.parity is None or self.parity else repr(self.parity)
 
     @property
     def written(self) -> bool:
-        """An engine that failed verification is not."""
-        return self.parity is None or bool(self.parity)
+        return self.failure is None
 
 
 def build(model: PathLike, output: PathLike | None = None, **options: Any) -> list[Built]:
-    """Write an engine and its description for each precision. Raises `ParityError` if any fails verification.
+    """Write an engine and its description for each precision. Raises `ParityError` if any fails a check.
 
     Args:
         model: a stock export, converted to FP16 unless told otherwise; or a converted model, which keeps its own.
@@ -52,10 +61,10 @@ def build(model: PathLike, output: PathLike | None = None, **options: Any) -> li
         precision: one or several.
         backend, target: which library builds, and for which compute capabilities.
         images: verify each engine on these before it is written.
-        options: the rest are those of `convert`.
+        options: the rest are the fields of `model.options.BuildOptions`, which include those of `convert`.
     """
     built = list(build_each(model, output, **options))
-    if failures := [repr(one.parity) for one in built if not one.written]:
+    if failures := [one.failure for one in built if one.failure]:
         raise ParityError("\n".join(failures))
     return built
 
@@ -66,100 +75,94 @@ def build_each(
     *,
     recipe: PathLike | None = None,
     progress: Progress = silent,
-    **given: Any,
+    **keywords: Any,
 ) -> Iterator[Built]:
-    given = {name: value for name, value in given.items() if value is not None}
-    options = load_recipe(recipe) if recipe else {}
-    source = load_model(model)
+    written = load_recipe(recipe) if recipe else {}
+    about, source = written.pop("about", "its target"), load_model(model)
     if description_of(source, model):  # Its shape is settled, and the recipe only says where and how to build.
-        for field in fields(Options):
-            options.pop(field.name, None)
-    options |= given
-    precisions = _precisions(source, model, options, asked="precision" in given)
+        written |= dict.fromkeys(one.name for one in fields(GraphOptions))
+    options = BuildOptions.of(written, keywords)
+    by_name = keywords.get("precision") is not None
+    precisions = (options.precisions if by_name else _suitable(options, source, model)) or [None]
     paths = _output_paths(Path(model), output, recipe, precisions)
-    refuse_overwrite([*paths, *map(manifest_path, paths)], [model])
-    toolchain = _toolchain(options, recipe)
-    images: Images | None = options.pop("images", None)
-    pictures = None if images is None else gather_images(images, "val")
+    outputs = [*paths.values(), *map(manifest_path, paths.values())]
+    refuse_overwrite([*outputs, *filter(None, [options.log])], [model, *filter(None, [recipe])])
+    if options.log and os.path.realpath(options.log) in map(os.path.realpath, outputs):
+        raise TrtyoloError(f"The log and an engine would both be {options.log}. Give the log a name of its own.")
+    toolchain = _toolchain(options, recipe, about)
+    if toolchain.backend == "rtx" and "int8" in paths and len(paths) > 1 and not by_name:
+        _warn("Leaving out the recipe's int8: %s --precision int8 builds it all the same.", RTX_INT8)
+        del paths["int8"]
+        options = replace(options, calibrate=None, keep_float=None)
+    elif "int8" not in paths:  # A recipe's INT8 options are dropped, and the user's are passed on to be refused.
+        options = replace(options, calibrate=keywords.get("calibrate"), keep_float=keywords.get("keep_float"))
+    pictures = None if options.images is None else gather_images(options.images, "val")
     if pictures:
         _check_verifiable(source, str(model), options)
 
-    if "int8" not in precisions:  # A recipe's INT8 options are dropped, and the user's are passed on to be refused.
-        options = {name: value for name, value in options.items() if name in given or name not in INT8_OPTIONS}
-    prepared = prepare_each(source, str(model), precisions, options, progress)
-    for (converted, description), path in zip(prepared, paths, strict=True):
-        engine = build_engine(converted, description, Path(model).name, toolchain, progress)
-        parity = _verify(model, source, converted, engine, toolchain, pictures, options, progress) if pictures else None
-        if (built := Built(path, engine.manifest, parity)).written:
-            engine.save(path)
-        yield built
+    prepared = prepare_each(source, str(model), list(paths), options, progress)
+    with full_log(toolchain.trt, options.log):
+        for converted, path in zip(prepared, paths.values(), strict=True):
+            engine, probe = build_and_probe(converted, Path(model).name, toolchain, options, progress)
+            built = Built(path, engine.manifest, None, probe)
+            if pictures and built.written:
+                stock = options.given(ExportOptions) | missing_task(source, engine.description.head)
+                candidate = converted.model if toolchain.device is None else engine
+                built = built._replace(parity=_verify(model, candidate, engine.description, pictures, stock, progress))
+            if built.written:
+                engine.save(path)
+            yield built
 
 
-def _toolchain(options: dict[str, Any], recipe: PathLike | None) -> Toolchain:
-    about, backend = options.pop("about", "its target"), options.pop("backend", "auto")
-    check_choice("backend", backend, BackendChoice)
+def _toolchain(options: BuildOptions, recipe: PathLike | None, about: str) -> Toolchain:
     try:
-        return local_toolchain(backend, options.pop("target", None))
+        return choose_toolchain(options.backend or "auto", options.target)
     except TrtyoloError as error:
         if recipe is None:
             raise
         raise TrtyoloError(f"This machine cannot build the recipe {recipe}: run it on {about}.\n{error}") from None
 
 
-def _precisions(source: onnx.ModelProto, label: PathLike, options: dict[str, Any], asked: bool) -> list[Any]:
-    """[None] leaves the choice to the model. Unless `asked`, they are a recipe's, which suits many models."""
-    named = options.pop("precision", None)
-    precisions = list(dict.fromkeys(named if isinstance(named, list | tuple) and named else [named]))
-    for precision in filter(None, precisions):
-        check_choice("precision", precision, Precision)
-    if asked:
-        return precisions
-    converted = description_of(source, label)
+def _suitable(options: BuildOptions, source: onnx.ModelProto, label: PathLike) -> list[Any]:
+    """Those of a recipe's precisions that suit this model. With none, the model decides."""
+    converted, precisions = description_of(source, label), options.precisions
     if has_qdq(source) or (converted and converted.precision != "fp32"):
-        return [None]
-    if "int8" in precisions and len(precisions) > 1 and "calibrate" not in options:
-        logging.getLogger("trtyolo").warning("Leaving out the recipe's int8, which needs --calibrate IMAGES.")
+        return []
+    if "int8" in precisions and len(precisions) > 1 and options.calibrate is None:
+        _warn("Leaving out the recipe's int8, which needs --calibrate IMAGES.")
         precisions.remove("int8")
     return precisions
 
 
-def _output_paths(model: Path, output: PathLike | None, recipe: PathLike | None, precisions: list[Any]) -> list[Path]:
+def _output_paths(
+    model: Path, output: PathLike | None, recipe: PathLike | None, precisions: list[Any]
+) -> dict[Any, Path]:
     name = ".".join([model.stem, *([Path(recipe).stem] if recipe else []), "engine"])
     path = output_path(output, name)
-    return [path] if len(precisions) == 1 else [path.with_suffix(f".{one}{path.suffix}") for one in precisions]
+    return {one: path if len(precisions) == 1 else path.with_suffix(f".{one}{path.suffix}") for one in precisions}
 
 
-def _check_verifiable(source: onnx.ModelProto, label: str, options: dict[str, Any]) -> None:
+def _check_verifiable(source: onnx.ModelProto, label: str, options: BuildOptions) -> None:
     """Before the build, which can take many minutes."""
-    from trtyolo.parity.plain import check_size, fixed_size
-
     if description_of(source, label):
         raise TrtyoloError(f"{label} is already converted, and --images compares with the stock export. Give that.")
-    if size_hw := Options(size=options.get("size")).size_hw:
-        check_size(label, fixed_size(source, label), "The engine", size_hw)
+    if options.size_hw:
+        check_size(label, fixed_size(source, label), "The engine", options.size_hw)
 
 
 def _verify(
     stock: PathLike,
-    source: onnx.ModelProto,
-    converted: onnx.ModelProto,
-    engine: Engine,
-    toolchain: Toolchain,
+    candidate: Engine | onnx.ModelProto,
+    description: Description,
     pictures: list[Picture],
     options: dict[str, Any],
     progress: Progress,
-) -> "Parity":
-    """The engine itself where this machine's GPU runs it, and otherwise the graph that it was built from."""
-    from trtyolo.parity.plain import missing_task
-    from trtyolo.parity.run import verify
-
+) -> Parity:
+    """The candidate is the engine if this machine's GPU runs it, and otherwise the graph that it came from."""
     with tempfile.TemporaryDirectory() as folder:
-        candidate = Path(folder, engine.description.precision).with_suffix(".engine" if toolchain.gpu_name else ".onnx")
-        if toolchain.gpu_name:
-            engine.save(candidate)
+        if isinstance(candidate, Engine):
+            candidate.save(path := Path(folder, f"{description.precision}.engine"))
         else:
-            save_model(converted, candidate)
-        reading: dict[str, Any] = {name: options.get(name) for name in ("anchors", "outputs")}
-        reading |= missing_task(source, engine.description.head)
-        parity = verify(stock, candidate, pictures, progress=progress, **reading)
-    return replace(parity, verdicts=[replace(verdict, candidate=candidate.name) for verdict in parity.verdicts])
+            save_model(candidate, path := Path(folder, f"{description.precision}.onnx"))
+        parity = verify(stock, path, pictures, progress=progress, **options)
+    return replace(parity, verdicts=[replace(verdict, candidate=path.name) for verdict in parity.verdicts])

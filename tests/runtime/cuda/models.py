@@ -1,6 +1,8 @@
 """Models, frames and the CPU executor's answers, for the tests on a simulated GPU and on a real one."""
 
 import functools
+import weakref
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -9,16 +11,18 @@ import pytest
 import trtyolo
 from trtyolo.demo import MODEL
 from trtyolo.demo.scenes import scene
+from trtyolo.model.thresholds import Thresholds
 from trtyolo.runtime.cpu import CpuExecutor
 from trtyolo.runtime.cuda.executor import CudaExecutor
-from trtyolo.runtime.settings import Settings
-from trtyolo.thresholds import Thresholds
+from trtyolo.runtime.executor import Settings
+from trtyolo.runtime.scheduler import Request, Scheduler
 
 SIZES = [(480, 640), (200, 150), (1080, 1920), (333, 777), (640, 480), (96, 96)]
 VARIANTS = {
     "single": {},
     "static": {"batch": 4},
     "dynamic": {"batch": "1:2:4"},
+    "wide": {"batch": "1:6:8", "size": 96},
     "dynamic from two": {"batch": "2:2:3"},
     "classic": {"classic": True},
     "fp16": {"precision": "fp16"},
@@ -36,6 +40,35 @@ def frames(count):
     return [_frame(seed).copy() for seed in range(count)]
 
 
+class Batches:
+    """An executor under its scheduler, for tests that say just which frames share a batch."""
+
+    def __init__(self, executor):
+        self.executor, self.scheduler = executor, Scheduler(executor)
+        self.run, self.close = self.scheduler.run, self.scheduler.close
+        weakref.finalize(self, self.scheduler.close)
+
+    def submit(self, frames, settings):
+        """Starts the frames together, once a slot is free."""
+        scheduler, requests = self.scheduler, [Request(frame, settings) for frame in frames]
+        scheduler.require_open()
+        scheduler._queue += requests
+        while not all(request.started or request.outcome is not None for request in requests):
+            scheduler._turn(scheduler._claim_next, requests[-1])
+        return Job(self, requests)
+
+
+class Job(NamedTuple):
+    batches: Batches
+    requests: list
+
+    def result(self):
+        return [self.batches.scheduler.result(request) for request in self.requests]
+
+    def done(self):
+        return self.requests[-1].outcome is not None
+
+
 class Model:
     def __init__(self, stock, path, **options):
         self.description = trtyolo.convert(stock, path, **{"top_k": 256, **options})
@@ -45,7 +78,7 @@ class Model:
         return Settings.of(self.description, Thresholds(**thresholds))
 
     def on_gpu(self, rig, **options):
-        return CudaExecutor(rig.engine(self.path), **options)
+        return Batches(CudaExecutor(rig.engine(self.path), **options))
 
     def detector(self, rig, device="cuda:0", **options):
         plan = self.path.with_suffix(".engine")
@@ -54,8 +87,8 @@ class Model:
 
     def on_cpu(self, images, **thresholds):
         """What each image gives when it runs alone."""
-        executor = CpuExecutor(onnx.load(self.path), self.description)
-        return [executor.submit([image], self.settings(**thresholds)).result()[0] for image in images]
+        scheduler = Scheduler(CpuExecutor(onnx.load(self.path), self.description, self.path.name))
+        return [scheduler.run(image, self.settings(**thresholds)) for image in images]
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ import ctypes
 import numpy as np
 
 from trtyolo.runtime.cuda.driver import bindings, checked, new_stream, on_device, pycuda
-from trtyolo.runtime.cuda.memory import Mirror
+from trtyolo.runtime.cuda.memory import HostDeviceBuffer
 
 CUDA = 2
 
@@ -37,7 +37,7 @@ class Producer:
     def array(self, values):
         """Its bytes are still on their way when this returns."""
         with on_device(self.device):
-            memory = Mirror(values.nbytes)
+            memory = HostDeviceBuffer(values.nbytes)
         self._memory[memory.address] = memory
         span = (ctypes.c_char * values.nbytes).from_address(memory.address)
         return self.overwrite(GpuArray(self, np.ndarray(values.shape, values.dtype, span)), values)

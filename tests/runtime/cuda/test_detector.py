@@ -57,7 +57,7 @@ def test_a_signal_handler_may_close_the_detector_in_the_middle_of_a_frame(rig, m
     expected, detect = model.on_cpu([image]), model.detector(rig)
     usual = signal.signal(signal.SIGUSR1, lambda *_: detect.close())
     try:
-        with mock.patch("trtyolo.runtime.finish.restore", interrupted):
+        with mock.patch("trtyolo.runtime.postprocess.restore", interrupted):
             assert_same([detect(image)], expected)
     finally:
         signal.signal(signal.SIGUSR1, usual)
@@ -135,11 +135,11 @@ def test_closing_waits_for_a_producer_that_is_handing_over_a_frame(rig, model):
     executor = model.on_gpu(rig)
     with Producer() as producer, mock.patch.object(GpuArray, "__dlpack__", held_up), ThreadPoolExecutor(2) as pool:
         array = producer.array(frames(1)[0])
-        borrowing = pool.submit(executor.borrow, array, 0)
+        borrowing = pool.submit(executor.scheduler.pixels, array)
         asked.wait()
         # Right code passes however long this is; the pause only gives wrong code its chance.
         overtook = wait([closing := pool.submit(executor.close)], timeout=0.3).done
         go_on.set()
         assert not overtook and borrowing.exception() is None and closing.exception() is None
         with pytest.raises(TrtyoloError, match="closed"):
-            executor.borrow(array, 0)
+            executor.scheduler.pixels(array)

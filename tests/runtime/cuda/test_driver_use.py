@@ -16,24 +16,29 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.runtime.cuda.models import assert_same, frames, with_models
+from tests import exports
+from tests.runtime.cuda.models import Batches, Model, assert_same, frames, with_models
 from tests.runtime.cuda.producer import GpuArray, Producer
 from tests.simulated import tensorrt_double
 from tests.simulated.driver import DRIVER_MISMATCH, LAUNCH_FAILED, NO_DEVICE, OUT_OF_MEMORY
 from tests.simulated.host_work import Launch
 from trtyolo import Detector, TrtyoloError
-from trtyolo.deploy.outcomes import detect_each
-from trtyolo.onnx_file import describe
-from trtyolo.runtime.cuda import describe_device, gpu_count
-from trtyolo.runtime.cuda.driver import bindings
+from trtyolo.core.gpu import describe_device, gpu_count
+from trtyolo.deploy.common import detect_each
+from trtyolo.model.onnx_file import describe
+from trtyolo.model.options import Batch
+from trtyolo.runtime.cuda.driver import bindings, pycuda
 from trtyolo.runtime.cuda.executor import CudaExecutor
+from trtyolo.runtime.cuda.slot import captured_sizes
 
 ALLOCATIONS = ["cuMemAlloc_v2", "cuMemHostAlloc"]
 UPLOAD, WAIT = "cuMemcpyHtoDAsync_v2", "cuStreamSynchronize"
 
 
 @pytest.mark.parametrize(
-    ("model", "count"), [("single", 1), ("static", 3), ("dynamic", 1), ("dynamic", 4)], indirect=["model"]
+    ("model", "count"),
+    [("single", 1), ("static", 3), *(("dynamic", count) for count in (1, 2, 3, 4)), ("wide", 5)],
+    indirect=["model"],
 )
 def test_a_steady_frame_is_an_upload_a_graph_launch_and_a_wait(rig, model, count):
     images, executor = frames(count), model.on_gpu(rig)
@@ -126,7 +131,7 @@ def test_a_failed_submission_spoils_neither_the_one_before_nor_the_one_after(rig
     larger, executor = large.repeat(3, axis=0).repeat(3, axis=1)[5:], model.on_gpu(rig, slots=1)
     before = executor.submit([small], model.settings())
     with rig.failing(function, status), pytest.raises(TrtyoloError, match=r"memory|CUDA failed"):
-        executor.submit([large], model.settings())
+        executor.submit([large], model.settings()).result()
     after = executor.submit([larger], model.settings())
     assert_same(before.result() + after.result(), model.on_cpu([small, larger]))
 
@@ -163,12 +168,12 @@ def test_tensorrt_rtx_compiles_its_kernels_again_only_if_their_file_is_damaged(r
 
     def compilations():
         before = tensorrt_double.ICudaEngine._compilations
-        with closing(CudaExecutor(engine)) as executor:
+        with closing(Batches(CudaExecutor(engine))) as executor:
             assert_same(executor.submit(images, model.settings()).result(), model.on_cpu(images))
         return tensorrt_double.ICudaEngine._compilations - before
 
     with mock.patch.dict("os.environ", TRTYOLO_CACHE=str(tmp_path)):
-        assert [compilations(), compilations()] == [4, 0]  # The plan, and batches of 1, 4 and 3.
+        assert [compilations(), compilations()] == [4, 0]  # The plan, and batches of 1, 2 and 4.
         (entry,) = tmp_path.glob("rtx-kernels/*")
         entry.write_bytes(entry.read_bytes()[:-1])
         assert [compilations(), compilations()] == [4, 0]
@@ -179,7 +184,7 @@ def test_plugins_are_registered_before_a_plan_that_needs_them_is_loaded(rig, mod
     relabelled, images = onnx.load(model.path), frames(1)
     describe(relabelled, replace(model.description, nms="plugin"))
     onnx.save(relabelled, tmp_path / "plugin.onnx")
-    executor = CudaExecutor(rig.engine(tmp_path / "plugin.onnx"))
+    executor = Batches(CudaExecutor(rig.engine(tmp_path / "plugin.onnx")))
     assert_same(executor.submit(images, model.settings()).result(), model.on_cpu(images))
 
 
@@ -188,7 +193,7 @@ def test_a_gpu_frame_costs_one_upload_of_its_address_and_never_comes_to_the_host
     with Producer() as producer, model.detector(rig, slots=1) as detect:
         first, second = producer.array(image), producer.array(image[::-1])
         detect(first)
-        staging = detect.executor._slots[0]._staging
+        staging = detect.executor.slots[0]._staging
         upload, staging._upload = staging._upload, lambda *given: sizes.append(given[1].nbytes) or upload(*given)
         with rig.counting("cuMemcpyDtoHAsync_v2", "cuGraphLaunch", *ALLOCATIONS) as calls:
             found = detect(second)
@@ -201,7 +206,7 @@ def test_a_gpu_frame_is_held_until_its_slot_retires_even_if_nobody_wants_the_res
     with Producer() as producer:
         array = producer.array(frames(1)[0])
         exported = weakref.ref(array.view)
-        executor.submit([executor.borrow(array, 0)], model.settings())
+        executor.submit([executor.scheduler.pixels(array)], model.settings())
         del array
         gc.collect()
         assert exported() is not None
@@ -259,8 +264,9 @@ def test_triton_and_ray_fill_their_batches(rig, model):
 def test_a_failure_in_finishing_one_frame_spares_its_batch(rig, model):
     job = model.on_gpu(rig).submit([np.zeros((90, 160, 3), np.uint8), frames(1)[0]], model.settings())
     with rig.failing("cuMemcpyDtoHAsync_v2", LAUNCH_FAILED):
-        empty, flagged = job.wait()
-    assert len(empty) == 0 and isinstance(flagged, TrtyoloError)
+        assert len(job.batches.scheduler.result(job.requests[0])) == 0
+    with pytest.raises(TrtyoloError, match="CUDA failed"):
+        job.result()
 
 
 def describe_without_packages(rig):
@@ -313,3 +319,67 @@ def test_a_detector_runs_an_engine_file_on_the_gpu(rig, model, tmp_path):
     with rig.counting("cuGraphLaunch") as calls, Detector(tmp_path / "demo.engine") as detect:
         assert_same(detect(images), model.on_cpu(images))
     assert calls == {"cuGraphLaunch": 5}
+
+
+@pytest.mark.parametrize(
+    ("batch", "sizes"),
+    [((1, 1, 1), [1]), ((4, 4, 4), [4]), ((1, 8, 16), [1, 2, 4, 8, 16]), ((2, 6, 20), [2, 4, 6, 8, 16, 20])],
+)
+def test_the_sizes_that_are_captured(batch, sizes):
+    assert captured_sizes(Batch(*batch)) == sizes
+
+
+@with_models("wide")
+@pytest.mark.parametrize(("profiles", "lone"), [(None, 1), ([(1, 6, 8)], 0)], ids=["two profiles", "as 0.1.1 built"])
+def test_a_lone_frame_runs_in_its_own_profile_and_other_batches_are_padded_up(rig, model, profiles, lone):
+    executor, images = Batches(CudaExecutor(rig.engine(model.path, profiles=profiles), slots=1)), frames(8)
+    (slot,), ran = executor.executor.slots, []
+    for count in range(1, 9):
+        assert_same(executor.submit(images[:count], model.settings()).result(), model.on_cpu(images[:count]))
+        ran.append((slot._launch.context._profile, slot._launch.context._batches["images"]))
+    assert ran == [(lone, 1), (0, 2), (0, 4), (0, 4), (0, 6), (0, 6), (0, 8), (0, 8)]
+
+
+@with_models("wide")
+def test_nothing_compiles_or_changes_shape_during_a_request(rig, model, tmp_path):
+    with mock.patch.dict("os.environ", TRTYOLO_CACHE=str(tmp_path)):
+        executor = Batches(CudaExecutor(rig.engine(model.path, "rtx")))
+    before = tensorrt_double.ICudaEngine._compilations
+    with (
+        mock.patch.object(tensorrt_double.IExecutionContext, "_change") as change,
+        rig.counting("cuGraphLaunch") as calls,
+    ):
+        for count in range(1, 9):
+            executor.submit(frames(count), model.settings()).result()
+    assert (tensorrt_double.ICudaEngine._compilations, change.called, calls) == (before, False, {"cuGraphLaunch": 8})
+
+
+def test_mask_prototypes_come_down_through_pinned_memory_and_are_the_callers_own(rig, tmp_path):
+    model = Model(exports.anchor_based(tmp_path / "stock.onnx", masks=8), tmp_path / "m.onnx")
+    executor, images, cuda = model.on_gpu(rig, slots=1), frames(2), pycuda()
+    with mock.patch.object(cuda, "memcpy_dtoh_async", wraps=cuda.memcpy_dtoh_async) as download:
+        found = [executor.run(image, model.settings(max_det=20)) for image in images]
+    assert download.call_count == 2
+    for (target, *_), _ in download.call_args_list:
+        assert isinstance(target.base.base, cuda.PagelockedHostAllocation)
+    download.reset_mock()
+    assert_same(found, model.on_cpu(images, max_det=20))
+
+
+def test_a_slot_waits_for_what_a_failed_start_left_behind(rig, model):
+    """Its uploads read pinned buffers, which the next start writes and closing frees."""
+    executor, (image,) = model.on_gpu(rig, slots=1), frames(1)
+    for step in lambda: executor.submit([image], model.settings()), executor.close:
+        with rig.failing("cuGraphLaunch", LAUNCH_FAILED), pytest.raises(TrtyoloError):
+            executor.run(image, model.settings())
+        with rig.counting(WAIT) as calls:
+            step()
+        assert calls == {WAIT: 1}
+
+
+def test_outputs_can_be_read_in_place_of_finishing(rig, model):
+    images = frames(1)
+    with closing(CudaExecutor(rig.engine(model.path), slots=1)) as executor, executor.context:
+        executor.slots[0].start(images, [model.settings(conf=0.9)])
+        best = executor.slots[0].outputs()[0]["det_scores"][0]
+    assert best == pytest.approx(model.on_cpu(images)[0].confidence[0], abs=1e-3)

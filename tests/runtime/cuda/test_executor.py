@@ -15,7 +15,7 @@ import pytest
 
 from tests.runtime.cuda.models import Model, assert_same, frames, with_models
 from trtyolo import TrtyoloError
-from trtyolo.runtime.cuda import gpu_count
+from trtyolo.core.gpu import gpu_count
 from trtyolo.runtime.cuda.driver import PrimaryContext
 from trtyolo.runtime.cuda.executor import CudaExecutor
 
@@ -58,7 +58,7 @@ def test_three_rings_of_jobs_from_each_of_two_threads_read_in_reverse_get_their_
 def test_an_images_boxes_depend_on_neither_its_slot_nor_its_neighbours(rig, model):
     images, executor = frames(6), model.on_gpu(rig)
     expected, rng = model.on_cpu(images), np.random.default_rng(0)
-    counts = np.minimum([1, 4, 2, 3, 3, 1, 1, 2, 4], model.description.batch[2])
+    counts = np.minimum([1, 4, 2, 3, 3, 1, 1, 2, 4], model.description.batch.largest)
     batches = [rng.choice(len(images), count) for count in counts]
     jobs = [executor.submit([images[index] for index in batch], model.settings()) for batch in batches]
     assert_same(results(jobs), [expected[index] for index in np.concatenate(batches)])
@@ -107,11 +107,9 @@ def test_masks_and_keypoints_survive_the_reuse_of_their_slot(rig, task_model, co
     assert_same(found, task_model.on_cpu(images))
 
 
-def test_polling_sees_a_job_finish_and_its_result_can_be_read_twice(rig, model):
+def test_a_result_can_be_read_twice(rig, model):
     images = frames(1)
     job = model.on_gpu(rig).submit(images, model.settings())
-    while not job.done():
-        pass
     assert_same(job.result() + job.result(), model.on_cpu(images) * 2)
     assert job.done()
 
@@ -128,7 +126,7 @@ def test_closing_keeps_the_results_in_flight_and_refuses_new_frames(rig, model):
 
 def test_two_executors_work_side_by_side_on_any_device(rig, model):
     images = frames(4)
-    executors = [model.on_gpu(rig), model.on_gpu(rig, device=gpu_count() - 1)]
+    executors = [model.on_gpu(rig), model.on_gpu(rig, gpu=gpu_count() - 1)]
     jobs = [executors[index % 2].submit([image], model.settings()) for index, image in enumerate(images)]
     closer = threading.Thread(target=executors[0].close)
     closer.start()
@@ -138,7 +136,7 @@ def test_two_executors_work_side_by_side_on_any_device(rig, model):
 
 def test_a_missing_device_is_named(rig, model):
     with pytest.raises(TrtyoloError, match="no cuda:99"):
-        model.on_gpu(rig, device=99)
+        model.on_gpu(rig, gpu=99)
 
 
 def test_a_damaged_plan_says_how_to_rebuild_it(rig, model):
@@ -185,7 +183,7 @@ def use_in_a_forked_child(rig, model):
     images, executor = frames(1), model.on_gpu(rig)
     job = executor.submit(images, model.settings())
     if not (child := os.fork()):
-        for use in job.result, job.done, lambda: executor.submit(images, model.settings()), gpu_count:
+        for use in job.result, lambda: executor.submit(images, model.settings()), gpu_count:
             with pytest.raises(TrtyoloError, match="spawn"):
                 use()
         executor.close()

@@ -20,10 +20,10 @@ from tests.simulated import tensorrt_double
 from tests.simulated.driver import DRIVER_MISMATCH, LAUNCH_FAILED, OUT_OF_MEMORY
 from trtyolo import Detector, TrtyoloError
 from trtyolo.demo.scenes import scene
-from trtyolo.plans.backend import error_log
-from trtyolo.runtime.cuda.driver import bindings, new_stream, on_device
-from trtyolo.runtime.cuda.graph import Graph
+from trtyolo.engine.backend import logger_of
+from trtyolo.runtime.cuda.driver import CudaGraph, bindings, new_stream, on_device
 from trtyolo.runtime.cuda.kernel import LetterboxKernel
+from trtyolo.runtime.cuda.network import Network
 
 
 def test_a_tensorrt_that_cannot_start_cuda_says_why(rig, model):
@@ -39,7 +39,7 @@ def test_ctrl_c_that_lands_in_tensorrts_logger_ends_the_load(rig, model, moment)
             signal.raise_signal(signal.SIGINT)
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    with mock.patch.object(error_log(tensorrt_double), "log", log), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(logger_of(tensorrt_double), "log", log), pytest.raises(KeyboardInterrupt):
         model.on_gpu(rig)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
@@ -84,7 +84,9 @@ def test_a_buffer_that_cannot_grow_fails_one_frame_whose_kept_error_holds_no_mem
     [("cuLaunchKernel", 2), ("cuLaunchHostFunc", 2), ("cuGraphLaunch", 1), ("cuStreamSynchronize", 1)],
 )
 def test_a_failed_launch_captured_or_not_is_an_error_and_the_slot_serves_again(rig, model, function, count):
-    images, executor = frames(count), model.on_gpu(rig, slots=1)
+    uncaptured = count == 2
+    with mock.patch.object(Network, "is_capturable", return_value=not uncaptured):
+        images, executor = frames(count), model.on_gpu(rig, slots=1)
     with rig.failing(function, LAUNCH_FAILED), pytest.raises(TrtyoloError, match=r"CUDA failed|could not run it"):
         executor.submit(images, model.settings()).result()
     assert_same(executor.submit(images, model.settings()).result(), model.on_cpu(images))
@@ -111,7 +113,7 @@ def test_the_end_of_one_threads_capture_lets_no_collection_into_anothers(rig):
     def capture(enqueue):
         with on_device(0):
             stream = new_stream()
-            Graph(enqueue, stream).close()
+            CudaGraph(enqueue, stream).close()
             del stream
 
     def first():

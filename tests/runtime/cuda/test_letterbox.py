@@ -1,13 +1,18 @@
 """Staging and the kernel against OpenCV. On the simulated driver the kernel's source runs as host C."""
 
+from contextlib import ExitStack
+
 import cv2
 import numpy as np
 import pytest
 
-from trtyolo.letterbox import Letterbox
+from trtyolo.core.letterbox import Letterbox
+from trtyolo.model.preprocess import Preprocess
 from trtyolo.runtime.cuda.driver import on_device, pycuda
 from trtyolo.runtime.cuda.kernel import LetterboxKernel
 from trtyolo.runtime.cuda.staging import Staging
+
+USUAL = Preprocess()
 
 
 def noise(height, width):
@@ -21,13 +26,13 @@ def by_opencv(frame, size_hw):
     return cv2.copyMakeBorder(resized, fit.top, bottom, fit.left, right, cv2.BORDER_CONSTANT, value=(114,) * 3)
 
 
-def by_kernel(frames, size_hw, dtype=np.uint8, blanks=0):
+def by_kernel(frames, size_hw, dtype=np.uint8, blanks=0, preprocess=USUAL):
     batch = len(frames) + blanks
     out = np.empty((batch, *size_hw, 3) if dtype == np.uint8 else (batch, 3, *size_hw), dtype)
-    with on_device(0):
+    with on_device(0), ExitStack() as cleanup:
         cuda = pycuda()
         stream, images = cuda.Stream(1), cuda.mem_alloc(out.nbytes)
-        kernel, staging = LetterboxKernel(size_hw, dtype), Staging(size_hw, {}, batch)
+        kernel, staging = LetterboxKernel(size_hw, dtype, preprocess, cleanup), Staging(size_hw, preprocess, {}, batch)
         staging.upload(frames, [], batch, stream)
         kernel.enqueue(staging.sources_address, int(images), batch, stream)
         cuda.memcpy_dtoh_async(out, images, stream)
@@ -79,7 +84,7 @@ def test_a_float_input_is_planar_rgb_over_255(rig, dtype):
 
 def test_a_4k_frame_uploads_one_word_for_each_pair_of_pixels_that_is_read(rig):
     with on_device(0):
-        stream, staging = pycuda().Stream(1), Staging((640, 640), {}, 1)
+        stream, staging = pycuda().Stream(1), Staging((640, 640), USUAL, {}, 1)
         staging.upload([np.zeros((2160, 3840, 3), np.uint8)], [], 1, stream)
         stream.synchronize()
     assert staging.placements[0].pinned.nbytes == 720 * 640 * 8
@@ -87,3 +92,11 @@ def test_a_4k_frame_uploads_one_word_for_each_pair_of_pixels_that_is_read(rig):
 
 def test_the_unused_images_of_a_batch_are_blank(rig):
     assert (by_kernel([noise(30, 40)], (64, 64), blanks=2)[1:] == 114).all()
+
+
+def test_the_kernel_and_the_cpu_follow_the_models_own_preprocessing(rig):
+    other, frame = Preprocess(pad=7, channels="bgr", mean=(100, 110, 120), scale=64), noise(32, 96)
+    padded = np.pad(frame, ((16, 16), (0, 0), (0, 0)), constant_values=7)
+    expected = ((padded - np.float32([100, 110, 120])) / 64).transpose(2, 0, 1)[None]
+    np.testing.assert_array_equal(by_kernel([frame], (64, 96), np.float32, preprocess=other), expected)
+    np.testing.assert_array_equal(other.normalize(other.resize_all([frame], (64, 96))), expected)

@@ -10,15 +10,15 @@ import pytest
 from tests.runtime.cuda.models import assert_same, frames
 from trtyolo import Detector, TrtyoloError
 from trtyolo.cli import run
+from trtyolo.engine.builder import build_engine
 from trtyolo.install import suitable_extras
-from trtyolo.runtime.cuda.driver import bindings
+from trtyolo.runtime.cuda.driver import bindings, install_hint
 
 
 def test_an_onnx_model_is_built_once_and_then_served_from_the_cache(rig, model, tmp_path):
-    engine = rig.engine(model.path)
     with (
         mock.patch.dict("os.environ", TRTYOLO_CACHE=str(tmp_path)),
-        mock.patch("trtyolo.builder.engine.build_engine", return_value=engine) as build,
+        mock.patch("trtyolo.conversion.build_engine", wraps=build_engine) as build,
     ):
         for _ in range(2):
             with Detector(model.path) as detect:
@@ -51,11 +51,12 @@ def test_doctor_and_the_installer_give_volta_cu12_whatever_its_driver(rig, model
     rig.engine(model.path)
     volta = mock.Mock(return_value=("Tesla V100", (7, 0)))
     with (
-        mock.patch("trtyolo.cli.doctor.describe_device", volta),
+        mock.patch("trtyolo.core.gpu.describe_device", volta),
         mock.patch("trtyolo.install.describe_device", volta),
-        mock.patch("trtyolo.extras.driver_major", return_value=13),
+        mock.patch("trtyolo.core.extras.driver_major", return_value=13),
         contextlib.redirect_stdout(io.StringIO()) as said,
     ):
         assert run(["doctor"]) == 0 and suitable_extras() == ["cu12"]
+        assert "cu12 extra" in install_hint()
     too_new = bindings("nvrtc").nvrtcVersion()[1] >= 13
     assert ("cannot run them" in said.getvalue()) == ("trtyolo.install cu12" in said.getvalue()) == too_new

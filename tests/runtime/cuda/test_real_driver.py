@@ -31,7 +31,7 @@ def python():
 
 def test_pycuda_and_cuda_bindings_load_and_reach_it(python):
     program = """
-from trtyolo.extras import driver_major
+from trtyolo.core.extras import driver_major
 from trtyolo.runtime.cuda.driver import bindings, checked, pycuda
 print(pycuda().get_driver_version() // 1000, checked(bindings("driver").cuDriverGetVersion()) // 1000, driver_major())
 """

@@ -17,10 +17,11 @@ from trtyolo import Detector, TrtyoloError, verify
 from trtyolo.cli import run
 from trtyolo.demo import MODEL
 from trtyolo.demo.scenes import CLASS_NAMES
+from trtyolo.engine.files import Engine
 from trtyolo.golden import decode_yolo_output
-from trtyolo.onnx_file import describe, metadata
-from trtyolo.plans.engine_file import Engine
-from trtyolo.surgery.metadata import class_names
+from trtyolo.model.metadata import class_names
+from trtyolo.model.onnx_file import describe, metadata
+from trtyolo.model.options import Batch
 
 HEADER = {"task": "detect", "batch": 1, "imgsz": [320, 320], "names": dict(enumerate(CLASS_NAMES)), "args": {}}
 
@@ -33,7 +34,7 @@ def write(path, plan=b"ftrt", **changes):
 
 def plan_of(model, description, half=False, batch=(1, 1, 1)):
     """The double reads its batch range from a description."""
-    describe(model, replace(description, batch=batch))
+    describe(model, replace(description, batch=Batch(*batch)))
     if half:  # `unconverted` left a cast at each end.
         model.graph.node[-1].attribute[0].i = onnx.TensorProto.FLOAT16
         for value in (*model.graph.input, *model.graph.output):

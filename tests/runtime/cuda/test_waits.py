@@ -6,32 +6,36 @@ import os
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-import trtyolo.runtime.cuda
-from tests.runtime.cuda import test_detector, test_driver_use, test_executor
+import trtyolo.runtime
+from tests.runtime.cuda import test_detector, test_driver_use, test_executor, test_letterbox
 from tests.runtime.cuda.models import frames
 from tests.simulated.driver import NO_DEVICE
 from trtyolo.runtime.cuda.kernel import compile_kernel
 
-PACKAGE = Path(trtyolo.runtime.cuda.__file__).parent
-WAITING_CALLS = {"synchronize", "_wait", "_retire", "_vacate", "collect", "stop", "precede", "wait_for_event"}
+PACKAGE = Path(trtyolo.runtime.__file__).parent
+WAITING_CALLS = {"synchronize", "_wait", "precede", "wait_for_event"}
+TIMING = {"time_stages", "device_seconds"}
+"""Only a benchmark's figures depend on the waits in these."""
 
 
 def is_wait(node):
-    if isinstance(node, ast.With):
-        return ast.unparse(node.items[0]) == "self._lock"
     call = node.value if isinstance(node, ast.Expr) else None
     return isinstance(call, ast.Call) and getattr(call.func, "attr", None) in WAITING_CALLS
 
 
+def waits_in(node):
+    for child in ast.iter_child_nodes(node):
+        if getattr(child, "name", None) not in TIMING:
+            yield from [child.lineno] if is_wait(child) else waits_in(child)
+
+
 WAITS = [
-    (path.stem, node.lineno)
-    for path in sorted(PACKAGE.glob("*.py"))
-    for node in ast.walk(ast.parse(path.read_text()))
-    # The executor's lock only spreads submissions over the slots: no result depends on it.
-    # In `stages`, only a benchmark's figures do.
-    if is_wait(node) and path.stem != "stages" and not (path.stem == "executor" and isinstance(node, ast.With))
+    (".".join(path.relative_to(PACKAGE).with_suffix("").parts), line)
+    for path in [*sorted(PACKAGE.glob("cuda/*.py")), PACKAGE / "scheduler.py"]
+    for line in waits_in(ast.parse(path.read_text()))
 ]
 
 
@@ -41,13 +45,13 @@ class WithoutWait(ast.NodeTransformer):
 
     def visit(self, node):
         if is_wait(node) and node.lineno == self._line:
-            return node.body if isinstance(node, ast.With) else ast.copy_location(ast.Pass(), node)
+            return ast.copy_location(ast.Pass(), node)
         return self.generic_visit(node)
 
 
 def remove_wait(module, line):
     """Puts the changed functions in the place of the ones that are already imported."""
-    original = sys.modules[f"{trtyolo.runtime.cuda.__name__}.{module}"]
+    original = sys.modules[f"{trtyolo.runtime.__name__}.{module}"]
     mutant = importlib.util.module_from_spec(original.__spec__)
     tree = WithoutWait(line).visit(ast.parse(Path(original.__file__).read_text()))
     exec(compile(tree, original.__file__, "exec"), vars(mutant))
@@ -69,6 +73,10 @@ def run_guards(rig, model):
     test_executor.test_closing_keeps_the_results_in_flight_and_refuses_new_frames(rig, model)
     test_executor.test_flagged_frames_are_finished_on_the_host(rig, model)
     test_driver_use.test_a_plain_call_waits_for_its_own_frame_and_keeps_the_job_whose_slot_it_takes(rig, model)
+    test_detector.test_a_source_may_reuse_one_buffer_on_the_host_or_the_gpu(rig, model)
+    test_letterbox.test_a_float_input_is_planar_rgb_over_255(rig, np.float32)
+    test_driver_use.test_a_slot_waits_for_what_a_failed_start_left_behind(rig, model)
+    test_driver_use.test_outputs_can_be_read_in_place_of_finishing(rig, model)
     for rival in "submit", "run", "result", "close":
         test_driver_use.test_a_slot_that_one_thread_is_retiring_is_kept_from_the_others(rig, model, rival)
 
@@ -95,8 +103,8 @@ def passes_without(worker, variants):
 
 
 def test_the_guards_pass_when_nothing_is_removed(passes_without):
-    assert len(WAITS) >= 12
-    assert passes_without("slot", line=0)
+    assert len(WAITS) >= 11
+    assert passes_without("cuda.slot", line=0)
 
 
 @pytest.mark.parametrize(("module", "line"), WAITS)

@@ -8,7 +8,7 @@ import pytest
 from tests.conftest import ROOT
 from tests.simulated.driver import needs
 from trtyolo import TrtyoloError
-from trtyolo.letterbox import Letterbox
+from trtyolo.core.letterbox import Letterbox
 from trtyolo.runtime.cuda.kernel import compile_kernel
 from trtyolo.runtime.cuda.taps import sampling
 
@@ -49,7 +49,7 @@ def test_importing_the_runtime_and_counting_gpus_needs_no_package():
 import sys
 sys.modules.update(dict.fromkeys(["pycuda", "cuda", "tensorrt", "tensorrt_rtx"]))
 import trtyolo.runtime.cuda.executor
-print(trtyolo.runtime.cuda.gpu_count())
+print(trtyolo.core.gpu.gpu_count())
 """
     output = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
     assert output.stdout.strip().isdecimal(), output.stderr

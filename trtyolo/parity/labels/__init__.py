@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from trtyolo.arrays import PathLike
+from trtyolo.core.types import PathLike
 from trtyolo.errors import TrtyoloError
 from trtyolo.media.datasets import is_dataset
 from trtyolo.parity.labels.coco import read_coco

@@ -9,10 +9,10 @@ from typing import Annotated, Any
 
 import msgspec
 
-from trtyolo.arrays import Size
+from trtyolo.core.files import read_text
+from trtyolo.core.types import Size
 from trtyolo.errors import TrtyoloError
-from trtyolo.files import read_text
-from trtyolo.parity.categories import map_categories
+from trtyolo.parity.labels.categories import map_categories
 from trtyolo.parity.labels.truth import Truth, refuse_shared
 
 _FARTHEST = 1e9

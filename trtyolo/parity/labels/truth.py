@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trtyolo.arrays import Array, Size
+from trtyolo.core.types import Array, Size
 from trtyolo.errors import TrtyoloError
 
 

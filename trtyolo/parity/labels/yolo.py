@@ -7,10 +7,10 @@ from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
+from trtyolo.core.files import read_text
 from trtyolo.errors import TrtyoloError
-from trtyolo.files import read_text
 from trtyolo.media.datasets import Dataset, is_dataset
-from trtyolo.parity.categories import map_categories
+from trtyolo.parity.labels.categories import map_categories
 from trtyolo.parity.labels.truth import Truth, refuse_shared
 
 _SPILL = 0.5

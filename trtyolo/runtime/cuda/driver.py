@@ -1,17 +1,19 @@
-"""The CUDA packages, each device's primary context, and their errors as ours."""
+"""The CUDA packages, their errors as ours, each device's primary context, and CUDA graphs."""
 
 import atexit
 import functools
+import gc
 import importlib
 import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from traceback import clear_frames
 from types import TracebackType
 from typing import Any
 
+from trtyolo.core.extras import install_command, runtime_extra
+from trtyolo.core.gpu import forked, never_free, refuse_if_forked, require_device
 from trtyolo.errors import TrtyoloError
-from trtyolo.extras import install_command, runtime_extra
-from trtyolo.plans.backend import never_free
-from trtyolo.runtime.cuda import forked, refuse_if_forked, require_device
 
 _NON_BLOCKING = 1
 OUT_OF_MEMORY_CURE = "Free some (nvidia-smi lists its users), or use a smaller batch, size or number of slots."
@@ -122,3 +124,60 @@ def on_device(device: int) -> PrimaryContext:
             require_device(device)
             _contexts[device] = PrimaryContext(device)
         return _contexts[device]
+
+
+# The collector has one switch for all threads, and the first capture to end would turn it back on.
+_one_capture = threading.Lock()
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """A collection could free a forgotten buffer, ours or torch's, and a free spoils a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+class CudaGraph:
+    """What `enqueue` puts on `stream`, recorded instead of run, to be replayed there by one call."""
+
+    def __init__(self, enqueue: Callable[[], None], stream: Any) -> None:
+        self._cuda = cuda = bindings("driver")
+        self._stream = cuda.CUstream(stream.handle)
+        # In the default mode, an allocation on any other thread would fail and spoil the capture.
+        mode = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        with _one_capture, _no_garbage_collection():
+            checked(cuda.cuStreamBeginCapture(self._stream, mode))
+            try:
+                enqueue()
+            except BaseException:
+                status, partial = cuda.cuStreamEndCapture(self._stream)
+                if not status:
+                    cuda.cuGraphDestroy(partial)
+                raise
+            recording = checked(cuda.cuStreamEndCapture(self._stream))
+        try:
+            self._executable = checked(cuda.cuGraphInstantiate(recording, 0))
+        finally:
+            cuda.cuGraphDestroy(recording)
+
+    def launch(self) -> None:
+        checked(self._cuda.cuGraphLaunch(self._executable, self._stream))
+
+    def close(self) -> None:
+        self._cuda.cuGraphExecDestroy(self._executable)
+
+
+def device_seconds(enqueue: Callable[[], None], stream: Any) -> float:
+    """By the device's clock. One run goes ahead, so that the host has queued the timed one before it is due."""
+    start, end = pycuda().Event(), pycuda().Event()
+    enqueue()
+    start.record(stream)
+    enqueue()
+    end.record(stream)
+    stream.synchronize()
+    return end.time_since(start) / 1000

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from contextlib import ExitStack
 from importlib import import_module, resources
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from trtyolo.arrays import Size
+from trtyolo.core.extras import install_command
+from trtyolo.core.gpu import driver_major
+from trtyolo.core.types import Size
 from trtyolo.errors import TrtyoloError
-from trtyolo.extras import driver_major, install_command
-from trtyolo.letterbox import PAD
-from trtyolo.runtime.cuda.driver import bindings, checked, install_hint, pycuda
+from trtyolo.model.preprocess import Preprocess
+from trtyolo.runtime.cuda.driver import bindings, checked, install_hint, new_stream, pycuda
+from trtyolo.runtime.cuda.memory import HostDeviceBuffer
 from trtyolo.runtime.cuda.taps import source_dtype
 
 _BLOCK_X, _BLOCK_Y = 32, 8
@@ -64,17 +67,28 @@ def compile_kernel(capability: tuple[int, int]) -> bytes:
 class LetterboxKernel:
     """The kernel for one network input (uint8 NHWC, or float NCHW), loaded into the current context."""
 
-    def __init__(self, size_hw: Size, dtype: DTypeLike) -> None:
-        cuda = pycuda()
-        height, width = size_hw
+    def __init__(self, size_hw: Size, dtype: DTypeLike, preprocess: Preprocess, cleanup: ExitStack) -> None:
+        cuda, (height, width), item_bytes = pycuda(), size_hw, np.dtype(dtype).itemsize
+        cleanup.callback(vars(self).clear)  # pycuda unloads a module when it is no longer referred to.
         self._module = cuda.module_from_buffer(compile_kernel(cuda.Context.get_device().compute_capability()))
-        self._function = self._module.get_function("letterbox").prepare("PPiiiii")
+        self._function = self._module.get_function("letterbox").prepare("PPPiiiiii")
         self._grid = (-(-width // _BLOCK_X), -(-height // _BLOCK_Y))
-        self._constants = (source_dtype(size_hw).itemsize, height, width, PAD, np.dtype(dtype).itemsize)
+        levels = 0 if item_bytes == 1 else _upload_levels(preprocess, dtype, cleanup)
+        rgb = preprocess.channels == "rgb"
+        self._constants = (levels, source_dtype(size_hw).itemsize, height, width, preprocess.pad, item_bytes, rgb)
 
     def enqueue(self, sources: int, out: int, batch: int, stream: Any) -> None:
         grid, block = (*self._grid, batch), (_BLOCK_X, _BLOCK_Y, 1)
         self._function.prepared_async_call(grid, block, stream, sources, out, *self._constants)
 
-    def close(self) -> None:
-        del self._function, self._module
+
+def _upload_levels(preprocess: Preprocess, dtype: DTypeLike, cleanup: ExitStack) -> int:
+    """The address of what each of the 256 levels of each channel becomes."""
+    greys = np.arange(256, dtype=np.uint8).repeat(3).reshape(1, 1, 256, 3)
+    levels = preprocess.normalize(greys, dtype)
+    buffer, stream = HostDeviceBuffer(levels.nbytes), new_stream()
+    cleanup.callback(buffer.free)
+    buffer.host[:] = levels.view(np.uint8).ravel()
+    pycuda().memcpy_htod_async(buffer.address, buffer.host, stream)
+    stream.synchronize()
+    return buffer.address

@@ -50,15 +50,10 @@ __device__ static Pixel sample(const Source* source, int height, int y, int x, i
     return pixel;
 }
 
-// The bits of the nearest float16, for zero or a value in its normal range. NVRTC alone has no cuda_fp16.h.
-__device__ static unsigned short to_half(float value) {
-    union { float number; unsigned bits; } single = {value};
-    const unsigned rounded = (single.bits + 0xfff + (single.bits >> 13 & 1)) >> 13;
-    return single.bits ? (unsigned short)(rounded - ((127 - 15) << 10)) : 0;
-}
-
-// Writes uint8 [B, H, W, 3] BGR if `item_bytes` is 1, or else float16 or float32 [B, 3, H, W] RGB in 0..1.
-KERNEL void letterbox(const char* sources, void* out, int source_bytes, int height, int width, int pad, int item_bytes) {
+// Writes uint8 [B, H, W, 3] BGR if `item_bytes` is 1, or else float16 or float32 [B, 3, H, W], as BGR or as RGB.
+// A float is looked up in `levels`, [3, 256] of the output's type, which holds the model's own normalization.
+KERNEL void letterbox(const char* sources, void* out, const void* levels, int source_bytes, int height, int width,
+                      int pad, int item_bytes, int rgb) {
     const int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
     if (x >= width || y >= height) return;
     const long long image = blockIdx.z, area = (long long)height * width, at = (long long)y * width + x;
@@ -68,9 +63,9 @@ KERNEL void letterbox(const char* sources, void* out, int source_bytes, int heig
         return;
     }
     for (int channel = 0; channel < 3; channel++) {
-        const float value = pixel.bgr[2 - channel] / 255.0f;
+        const int level = 256 * channel + pixel.bgr[rgb ? 2 - channel : channel];
         const long long index = (image * 3 + channel) * area + at;
-        if (item_bytes == 2) ((unsigned short*)out)[index] = to_half(value);
-        else ((float*)out)[index] = value;
+        if (item_bytes == 2) ((unsigned short*)out)[index] = ((const unsigned short*)levels)[level];
+        else ((float*)out)[index] = ((const float*)levels)[level];
     }
 }

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trtyolo.arrays import Array
+from trtyolo.core.types import Array
 from trtyolo.runtime.cuda.driver import pycuda
 
 ALIGNMENT = 256
@@ -17,7 +17,7 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-class Row(NamedTuple):
+class TensorSpec(NamedTuple):
     """One image's share of a tensor."""
 
     shape: tuple[int, ...]
@@ -28,10 +28,10 @@ class Row(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-class Layout:
+class BufferLayout:
     """Batched tensors packed one after another, so that one allocation holds them and one copy moves them."""
 
-    def __init__(self, rows: Mapping[str, Row], batch: int) -> None:
+    def __init__(self, rows: Mapping[str, TensorSpec], batch: int) -> None:
         self.rows, self.batch = rows, batch
         self.offsets: dict[str, int] = {}
         self.nbytes = 0
@@ -49,7 +49,7 @@ class Layout:
         }
 
 
-class Mirror:
+class HostDeviceBuffer:
     """Pinned host bytes, and as many on the device."""
 
     def __init__(self, nbytes: int) -> None:

@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from trtyolo.cache import cache_dir, read_entry, write_entry
+from trtyolo.core.cache import cache_dir, read_entry, write_entry
+from trtyolo.engine.backend import TITLES, library_name, load_backend, logger_of, start
+from trtyolo.engine.files import Engine, StockEngine
 from trtyolo.errors import TrtyoloError
-from trtyolo.plans.backend import MODULES, TITLES, error_log, load_backend, start
-from trtyolo.plans.engine_file import Engine
-from trtyolo.plans.stock_engine import StockEngine
 from trtyolo.runtime.cuda.driver import OUT_OF_MEMORY_CURE
-from trtyolo.runtime.cuda.memory import Row
-from trtyolo.runtime.finish import finish, finish_stock
+from trtyolo.runtime.cuda.memory import TensorSpec
+from trtyolo.runtime.postprocess import postprocess, postprocess_stock
 
 
 class Network:
@@ -22,9 +21,8 @@ class Network:
     def __init__(self, engine: Engine | StockEngine) -> None:
         self._engine = engine
         self._trt = trt = load_backend(engine.backend)
-        genuine = trt.__name__ == MODULES[engine.backend]
-        self.name = f"{TITLES[engine.backend]} {trt.__version__}" if genuine else f"a simulated engine ({trt.__name__})"
-        self._log = error_log(trt)
+        self.name, self.version = library_name(engine.backend, trt), trt.__version__
+        self._log = logger_of(trt)
         self._runtime = start(engine.backend, trt, trt.Runtime)
         if engine.description.nms == "plugin":
             trt.init_libnvinfer_plugins(self._log, "")
@@ -41,7 +39,7 @@ class Network:
 
         names = [self._plan.get_tensor_name(index) for index in range(self._plan.num_io_tensors)]
         inputs = [name for name in names if self._plan.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
-        self.inputs = {name: self._row(name, self._plan) for name in inputs}
+        self.inputs = {name: self._spec(name, self._plan) for name in inputs}
         if isinstance(engine, StockEngine):
             if inputs != ["images"] or "output0" not in names:
                 raise engine.refusal(f"its tensors are {', '.join(names)}, not images and output0")
@@ -49,25 +47,30 @@ class Network:
             self.inputs["images"] = self.inputs["images"]._replace(shape=(3, *engine.description.size_hw))
         self.thresholds = {name: row for name, row in self.inputs.items() if name != "images"}
         # With a dynamic batch the plan may call any output dimension unknown; a context resolves them all.
-        probe = self.new_context()
-        self._set_batch(probe, engine.description.batch[2])
-        self.outputs = {name: self._row(name, probe) for name in names if name not in inputs}
-        self.finish = finish_stock if isinstance(engine, StockEngine) else finish
+        context = self._new_context()
+        self._set_batch(context, engine.description.batch.largest)
+        self.outputs = {name: self._spec(name, context) for name in names if name not in inputs}
+        self.postprocess = postprocess_stock if isinstance(engine, StockEngine) else postprocess
         prefixes = "output0" if isinstance(engine, StockEngine) else ("num_dets", "det_")
         self.downloads = {name: row for name, row in self.outputs.items() if name.startswith(prefixes)}
         """The outputs that every frame needs. The rest stay on the device until they are fetched."""
 
-    def new_context(self) -> Any:
+    def _new_context(self) -> Any:
         """An execution context with no memory of its own. Since TensorRT 10.0, any number share a profile."""
         context = self._plan.create_execution_context(self._context_options)
         self._require(context is not None, "create an execution context")
         return context
 
-    def bind(self, context: Any, batch: int, addresses: Mapping[str, int], activations: int) -> None:
+    def bind(self, batch: int, addresses: Mapping[str, int], activations: int, stream: Any) -> Any:
+        """A new execution context for one batch size, which is never changed again: changing one is slow."""
+        context = self._new_context()
+        if profile := self._profile_for(batch):
+            self._require(context.set_optimization_profile_async(profile, stream.handle), f"take profile {profile}")
         self._set_batch(context, batch)
         context.set_device_memory(activations, self.activation_bytes)
         for name, address in addresses.items():
             self._require(context.set_tensor_address(name, address), f"bind {name}")
+        return context
 
     def enqueue(self, context: Any, stream: Any) -> None:
         if not context.execute_async_v3(stream.handle):
@@ -80,11 +83,10 @@ class Network:
         return self._engine.backend != "rtx" or bool(context.is_stream_capturable(stream.handle))
 
     def save_kernels(self) -> None:
-        """TensorRT-RTX compiles kernels as it first runs each batch size. Keep them for the next process."""
+        """Keep what TensorRT-RTX has compiled for the next process."""
         serialized = None if self._kernels is None else self._kernels.serialize()
         if serialized is not None and (compiled := bytes(serialized)) != self._saved_kernels:
             write_entry(self._kernel_file(), compiled)
-            self._saved_kernels = compiled
 
     def close(self) -> None:
         """Call after dropping every context. TensorRT wants its objects destroyed youngest first."""
@@ -92,6 +94,13 @@ class Network:
         self._kernels = None
         self._plan = None
         self._runtime = None
+
+    def _profile_for(self, batch: int) -> int:
+        """The first profile takes every batch. A later one is for a single size."""
+        for index in range(1, self._plan.num_optimization_profiles):
+            if self._plan.get_tensor_profile_shape("images", index)[1][0] == batch:
+                return index
+        return 0
 
     def _rtx_options(self, allocation: Any) -> Any:
         options = self._plan.create_runtime_config()
@@ -110,9 +119,9 @@ class Network:
     def _kernel_file(self) -> Path:
         return cache_dir() / "rtx-kernels" / str(self._plan.name).replace(":", "-")
 
-    def _row(self, name: str, shapes: Any) -> Row:
+    def _spec(self, name: str, shapes: Any) -> TensorSpec:
         dtype = np.dtype(self._trt.nptype(self._plan.get_tensor_dtype(name)))
-        return Row(tuple(shapes.get_tensor_shape(name))[1:], dtype)
+        return TensorSpec(tuple(shapes.get_tensor_shape(name))[1:], dtype)
 
     def _set_batch(self, context: Any, batch: int) -> None:
         for name, row in self.inputs.items():

@@ -1,176 +1,219 @@
-"""One submission's place on the device, and the job that stands for it.
+"""One batch's place on the device: a stream, its buffers, and a CUDA graph for each of a few batch sizes.
 
-A slot is retired by whichever thread needs it first: the one that wants the job's result, the one that wants
-the slot for new frames, or the one that closes it. Retiring moves the results into the job, so a full ring
-never waits for anyone to read them.
+A graph runs the letterbox kernel, the network with its NMS, and the download of the boxes. It fixes shapes and
+addresses, and its execution context must stay as it was captured. So each size has a graph and a context, and a
+batch is filled up to the next size with blank images. One stream runs them all, so they share all memory.
 """
 
-import threading
-import weakref
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing, nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial
+from typing import Any, NamedTuple
 
-from trtyolo.description import Description
-from trtyolo.detections import Detections
+import numpy as np
+
+from trtyolo.core.reporting import median, seconds
+from trtyolo.core.types import Array
 from trtyolo.errors import TrtyoloError
-from trtyolo.letterbox import Letterbox
 from trtyolo.media.dlpack import Pixels
-from trtyolo.runtime.cuda import refuse_if_forked
-from trtyolo.runtime.cuda.driver import PrimaryContext, as_ours, new_stream
-from trtyolo.runtime.cuda.intake import Intake
+from trtyolo.model.description import Description
+from trtyolo.model.options import Batch
+from trtyolo.runtime.cuda.driver import CudaGraph, PrimaryContext, as_ours, device_seconds, new_stream, pycuda
 from trtyolo.runtime.cuda.kernel import LetterboxKernel
+from trtyolo.runtime.cuda.memory import BufferLayout, HostDeviceBuffer, aligned
 from trtyolo.runtime.cuda.network import Network
-from trtyolo.runtime.cuda.pipeline import Pipeline
-from trtyolo.runtime.cuda.staging import Staging
-from trtyolo.runtime.executor import CLOSED, Job, Outcome
-from trtyolo.runtime.settings import Settings
-
-FREE = 0
+from trtyolo.runtime.cuda.staging import DeviceInput, Staging
+from trtyolo.runtime.executor import Outcome, Settings
 
 
-class CudaJob(Job):
-    def __init__(self, slot: "Slot", letterboxes: list[Letterbox], settings: Sequence[Settings], owner: object) -> None:
-        self._slot = slot
-        # Otherwise the executor could be collected, and so closed, by a thread that holds the slot's lock.
-        self._owner = owner
-        self.letterboxes, self.settings = letterboxes, settings
-
-    def wait(self) -> Sequence[Outcome]:
-        if self.outcomes is None:
-            self._slot.collect(self)
-        assert self.outcomes is not None
-        return self.outcomes
-
-    def done(self) -> bool:
-        return self.outcomes is not None or self._slot.has_finished(self)
+def captured_sizes(batch: Batch) -> list[int]:
+    """The three that were asked for, and the powers of two between. Under half of a padded batch is blank."""
+    powers = (2**exponent for exponent in range(batch.largest.bit_length()))
+    return sorted({*batch, *(size for size in powers if batch.smallest < size < batch.largest)})
 
 
-class Slot:
-    """A stream and its buffers, made with the device's context current.
+class _Outputs(dict[str, Array]):
+    """One image's row of each output. The small ones lie in pinned memory, and the rest are downloaded when read."""
 
-    Call `stop`, then close `cleanup`. Outside the constructor the context is pushed only under the lock and
-    before `stop`: pycuda aborts the process if exit finds it on the stack of a daemon thread.
-    """
+    def __init__(self, small: Mapping[str, Array], fetch: Callable[[str], Array]) -> None:
+        super().__init__(small)
+        self._fetch = fetch
 
-    def __init__(
-        self,
-        description: Description,
-        context: PrimaryContext,
-        network: Network,
-        kernel: LetterboxKernel,
-        intake: Intake,
-        cleanup: ExitStack,
-    ) -> None:
-        self.turn = FREE
-        """When it was last claimed, while it is in use. The ring takes the slot with the lowest."""
-        self._context, self._intake = context, intake
-        self._finish_image = partial(network.finish, description)
-        self._lock = threading.Lock()
-        self._busy = self._stopped = False
-        # Weak, so that a job which nobody holds is neither finished nor keeps the executor alive.
-        self._job: weakref.ref[CudaJob] | None = None
+    def __missing__(self, name: str) -> Array:
+        return self._fetch(name)
 
-        self._min_batch, _, max_batch = description.batch
+
+@dataclass
+class _Launch:
+    """All that belongs to one batch size. Its small outputs are packed, so a lone frame downloads only its own."""
+
+    size: int
+    context: Any
+    steps: dict[str, Callable[[], None]]
+    outputs: list[_Outputs]
+    graph: CudaGraph | None = None
+
+    def enqueue(self) -> None:
+        for step in self.steps.values():
+            step()
+
+
+class Device(NamedTuple):
+    """What the slots of one executor share."""
+
+    description: Description
+    context: PrimaryContext
+    network: Network
+    kernel: LetterboxKernel
+    input: DeviceInput
+
+
+class CudaSlot:
+    """Made, and freed by closing `cleanup`, with the device's context current."""
+
+    def __init__(self, device: Device, sizes: Sequence[int], cleanup: ExitStack) -> None:
+        network, description = device.network, device.description
+        self._device, self._context, self._network = device, device.context, network
+        self._postprocess = partial(network.postprocess, description)
+        self._busy = False
+        self._launches: list[_Launch] = []
+        cleanup.callback(vars(self).clear)  # Last, since the stream must outlive what was queued on it.
         self._stream = new_stream()
-        cleanup.callback(delattr, self, "_stream")
-        self._staging = Staging(description.size_hw, network.thresholds, max_batch)
+        self._staging = Staging(description.size_hw, description.preprocess, network.thresholds, sizes[-1])
         cleanup.callback(self._staging.free)
-        batches = range(self._min_batch, max_batch + 1)
-        self._pipeline = Pipeline(network, kernel, self._staging, batches, self._stream, cleanup)
-        self._fetch = [partial(self._pipeline.fetch, image) for image in range(max_batch)]
 
-    def warm_up(self) -> None:
-        for batch in self._pipeline.capturable:
-            self._launch([], [], batch)
+        large = {name: spec for name, spec in network.outputs.items() if name not in network.downloads}
+        resident = BufferLayout({"images": network.inputs["images"], **large}, sizes[-1])
+        # Activations come first, because they need the alignment of an allocation, which is often 512.
+        activation_bytes = aligned(network.activation_bytes)
+        memory = pycuda().mem_alloc(activation_bytes + resident.nbytes)
+        cleanup.callback(memory.free)
+        self._activations = int(memory)
+        self._addresses = self._staging.input_addresses | resident.addresses(self._activations + activation_bytes)
+        self._results = HostDeviceBuffer(BufferLayout(network.downloads, sizes[-1]).nbytes)
+        cleanup.callback(self._results.free)
+        self._fetched: Array = pycuda().pagelocked_empty(max([1, *(spec.nbytes for spec in large.values())]), np.uint8)
+
+        cleanup.callback(self._close)
+        for size in sizes:
+            launch = self._warm_up(size, (), ())
+            launch.graph = self._capture(launch.enqueue)
+        self._by_count = [next(one for one in self._launches if one.size >= count) for count in range(sizes[-1] + 1)]
+
+    def start(self, frames: Sequence[Pixels], settings: Sequence[Settings]) -> None:
+        with self._context:
+            self._enqueue(frames, settings, self._by_count[len(frames)])
+
+    def finish(self) -> list[Outcome]:
+        outcomes: list[Outcome] = []
+        with self._context:
             self._wait()
-            self._pipeline.capture(batch)
+            for one, letterbox, outputs in zip(self._settings, self._letterboxes, self._launch.outputs, strict=False):
+                try:
+                    outcomes.append(self._postprocess(one.thresholds, letterbox, outputs))
+                except Exception as error:
+                    outcomes.append(as_ours(error))
+        return outcomes
 
-    def submit(self, frames: Sequence[Pixels], settings: Sequence[Settings], turn: int, owner: object) -> CudaJob:
-        with self._lock:
-            self._vacate()
-            with self._context:
-                letterboxes = self._launch(frames, settings, max(len(frames), self._min_batch))
-            job = CudaJob(self, letterboxes, settings, owner)
-            self._job, self.turn = weakref.ref(job), turn
-            return job
+    def outputs(self) -> Sequence[Mapping[str, Array]]:
+        """In place of `finish`: each image's outputs as the graph gave them. Read them with the context current."""
+        self._wait()
+        return self._launch.outputs
 
-    def run(self, frame: Pixels, settings: Settings) -> Detections:
-        with self._lock:
-            self._vacate()
-            with self._context:
-                (letterbox,) = self._launch((frame,), (settings,), self._min_batch)
-                self._wait()
-                found = self._finish_image(
-                    settings, letterbox, self._pipeline.outputs(self._min_batch)[0], self._fetch[0]
-                )
-            self.turn = FREE
-            return found
+    def time_stages(self, frames: Sequence[Array], settings: Settings, repeats: int) -> dict[str, float]:
+        """With the context current."""
+        each, launch, stream = [settings] * len(frames), self._by_count[len(frames)], self._stream
 
-    def collect(self, job: CudaJob) -> None:
-        refuse_if_forked()
-        with self._lock:
-            if job.outcomes is None:
-                self._retire()
-                self.turn = FREE
+        def staging() -> float:
+            taken = seconds(partial(self._staging.upload, frames, each, launch.size, stream))
+            stream.synchronize()
+            return taken
 
-    def has_finished(self, job: CudaJob) -> bool:
-        refuse_if_forked()
-        if not self._lock.acquire(blocking=False):
-            return job.outcomes is not None
+        def upload() -> None:
+            for placement in self._staging.placements:
+                pycuda().memcpy_htod_async(placement.address, placement.pinned, stream)
+
+        def host() -> float:
+            taken = seconds(partial(self.start, frames, each))
+            stream.synchronize()
+            return taken + seconds(self.finish)
+
+        times = {
+            "staging": median(staging, repeats),
+            "upload": median(partial(device_seconds, upload, stream), repeats),
+        }
+        python = max(median(host, repeats) - times["staging"], 0)
+        # A captured context must be left to its graph, so the steps get another.
+        self._warm_up(launch.size, frames, each)
+        for name, step in self._launch.steps.items():
+            graph = self._capture(step)
+            with closing(graph) if graph else nullcontext():
+                times[name] = median(partial(device_seconds, graph.launch if graph else step, stream), repeats)
+        return times | {"python": python}
+
+    def _warm_up(self, size: int, frames: Sequence[Array], settings: Sequence[Settings]) -> _Launch:
+        """TensorRT's first run does work that cannot be captured, and TensorRT-RTX compiles its kernels in it."""
+        self._launches.append(launch := self._bind(size))
+        self._enqueue(frames, settings, launch)
+        self._wait()
+        return launch
+
+    def _bind(self, size: int) -> _Launch:
+        results, activations = self._results, self._activations
+        network, stream, layout = self._network, self._stream, BufferLayout(self._network.downloads, size)
+        context = network.bind(size, self._addresses | layout.addresses(results.address), activations, stream)
+        sources, images, kernel = self._staging.sources_address, self._addresses["images"], self._device.kernel
+        steps: dict[str, Callable[[], None]] = {
+            "letterbox": partial(kernel.enqueue, sources, images, size, stream),
+            "engine": partial(network.enqueue, context, stream),
+            "download": partial(pycuda().memcpy_dtoh_async, results.host[: layout.nbytes], results.address, stream),
+        }
+        tensors = layout.views(results.host).items()
+        # The ellipsis keeps the row of a one-dimensional output a view, not a copy of its present value.
+        rows = ({name: tensor[image, ...] for name, tensor in tensors} for image in range(size))
+        return _Launch(size, context, steps, [_Outputs(row, partial(self._fetch, i)) for i, row in enumerate(rows)])
+
+    def _capture(self, enqueue: Callable[[], None]) -> CudaGraph | None:
         try:
-            if job.outcomes is None:
-                # A device that has failed keeps nobody waiting; `result` reports the failure.
-                with suppress(TrtyoloError), self._context:
-                    return bool(self._stream.is_done())
-            return True
-        finally:
-            self._lock.release()
+            if not self._network.is_capturable(self._launch.context, self._stream):
+                raise TrtyoloError("it allocates memory or needs the host as it runs.")
+            return CudaGraph(enqueue, self._stream)
+        except (TrtyoloError, pycuda().Error) as error:  # Once a capture is spoiled, every call on its stream fails.
+            logging.getLogger("trtyolo").warning(
+                "The engine will run more slowly, without a CUDA graph: %s", str(error)
+            )
+            return None
 
-    def stop(self) -> None:
-        with self._lock:
-            self._stopped = True
-            self._retire()
-
-    def _vacate(self) -> None:
-        if self._stopped:
-            raise TrtyoloError(CLOSED)
-        self._retire()
-
-    def _launch(self, frames: Sequence[Pixels], settings: Sequence[Settings], batch: int) -> list[Letterbox]:
-        self._busy = True  # First, since a launch that fails halfway leaves work on the stream too.
-        letterboxes = self._staging.upload(frames, settings, batch, self._stream)
+    def _enqueue(self, frames: Sequence[Pixels], settings: Sequence[Settings], launch: _Launch) -> None:
+        if self._busy:  # A start that failed halfway left work on the stream, which reads the pinned buffers.
+            self._wait()
+        self._busy, self._launch, self._settings = True, launch, settings
+        self._letterboxes = self._staging.upload(frames, settings, launch.size, self._stream)
         if self._staging.borrowed:
-            self._intake.precede(self._stream)
-        self._pipeline.launch(batch)
-        return letterboxes
+            self._device.input.precede(self._stream)
+        if launch.graph:
+            launch.graph.launch()
+        else:
+            launch.enqueue()
 
     def _wait(self) -> None:
         self._stream.synchronize()
         self._busy = False
         self._staging.borrowed.clear()
 
-    def _retire(self) -> None:
-        """A failure belongs to the frames that it hit, not to the thread that happened to retire them."""
-        job = self._job and self._job()
-        if job is None and not self._busy:
-            return
-        try:
-            with self._context:
-                self._wait()
-                if job:
-                    job.outcomes = self._finish(job)
-        except Exception as error:
-            if job:
-                job.outcomes = [error] * len(job.letterboxes)
-        self._job = None
+    def _fetch(self, image: int, name: str) -> Array:
+        spec = self._network.outputs[name]
+        pinned = self._fetched[: spec.nbytes]
+        pycuda().memcpy_dtoh_async(pinned, self._addresses[name] + image * spec.nbytes, self._stream)
+        self._stream.synchronize()
+        return pinned.view(spec.dtype).reshape(spec.shape).copy()
 
-    def _finish(self, job: CudaJob) -> list[Outcome]:
-        outputs = self._pipeline.outputs(max(len(job.letterboxes), self._min_batch))
-        outcomes: list[Outcome] = []
-        for image, letterbox in enumerate(job.letterboxes):
-            try:
-                outcomes.append(self._finish_image(job.settings[image], letterbox, outputs[image], self._fetch[image]))
-            except Exception as error:
-                outcomes.append(as_ours(error))
-        return outcomes
+    def _close(self) -> None:
+        with suppress(pycuda().Error):  # A device that has failed runs nothing more.
+            self._wait()
+        for launch in self._launches:
+            if launch.graph:
+                launch.graph.close()
+            vars(launch).clear()  # A traceback may still hold it, and its context must go before the plan does.

@@ -7,17 +7,19 @@ where it lies: its whole upload is that address.
 """
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from trtyolo.arrays import Array, Size
-from trtyolo.letterbox import Letterbox
+from trtyolo.core.letterbox import Letterbox
+from trtyolo.core.types import Array, Size
 from trtyolo.media.dlpack import DeviceFrame, Pixels
-from trtyolo.runtime.cuda.driver import pycuda
-from trtyolo.runtime.cuda.memory import Layout, Mirror, Row, aligned
+from trtyolo.model.preprocess import Preprocess
+from trtyolo.runtime.cuda.driver import new_stream, pycuda
+from trtyolo.runtime.cuda.memory import BufferLayout, HostDeviceBuffer, TensorSpec, aligned
 from trtyolo.runtime.cuda.taps import WORD, pair_taps, pairs_of, reads_pairs, sampling, source_dtype
-from trtyolo.runtime.settings import Settings
+from trtyolo.runtime.executor import Settings
 
 
 class Placement(NamedTuple):
@@ -34,18 +36,18 @@ class Placement(NamedTuple):
 class Staging:
     """The caller makes the device's context current, and waits for one upload before starting the next."""
 
-    def __init__(self, size_hw: Size, inputs: dict[str, Row], max_batch: int) -> None:
-        self._size_hw = size_hw
+    def __init__(self, size_hw: Size, preprocess: Preprocess, inputs: dict[str, TensorSpec], max_batch: int) -> None:
+        self._size_hw, self._preprocess = size_hw, preprocess
         self._upload = pycuda().memcpy_htod_async
-        layout = Layout(inputs, max_batch)
+        layout = BufferLayout(inputs, max_batch)
         source = source_dtype(size_hw)
-        self._control = Mirror(layout.nbytes + max_batch * source.itemsize)
-        self._pixels = Mirror(max_batch * aligned(3 * size_hw[0] * size_hw[1]))
+        self._control = HostDeviceBuffer(layout.nbytes + max_batch * source.itemsize)
+        self._pixels = HostDeviceBuffer(max_batch * aligned(3 * size_hw[0] * size_hw[1]))
         self._control.host.fill(0)
         self._inputs = layout.views(self._control.host)
         self._sources = self._control.host[layout.nbytes :].view(source)
         self._sources_offset = layout.nbytes
-        self._arranged_for: object = None
+        self._placed_for: object = None
         self._letterboxes: list[Letterbox] = []
         self.placements: list[Placement] = []
         self.borrowed: list[DeviceFrame] = []
@@ -58,9 +60,9 @@ class Staging:
         self, frames: Sequence[Pixels], settings: Sequence[Settings], batch: int, stream: Any
     ) -> list[Letterbox]:
         """Queues `frames`, and blank images up to `batch`. Has finished reading host frames when it returns."""
-        arrangement = (batch, *settings, *[(type(frame), frame.shape, frame.strides) for frame in frames])
-        if arrangement != self._arranged_for:
-            self._arranged_for = None
+        signature = (batch, *settings, *[(type(frame), frame.shape, frame.strides) for frame in frames])
+        if signature != self._placed_for:
+            self._placed_for = None
             self._place(frames)
             for index, one in enumerate(settings):
                 for name, tensor in self._inputs.items():
@@ -68,7 +70,7 @@ class Staging:
             self._sources[len(frames) : batch] = 0
             end = self._sources_offset + batch * self._sources.itemsize
             self._upload(self._control.address, self._control.host[:end], stream)
-            self._arranged_for = arrangement
+            self._placed_for = signature
 
         # An upload a frame, so that each crosses the bus while the next is being copied.
         for index, frame in enumerate(frames):
@@ -87,7 +89,7 @@ class Staging:
         self._control.free()
 
     def _place(self, frames: Sequence[Pixels]) -> None:
-        self._letterboxes = [Letterbox.fit(frame.shape[:2], self._size_hw) for frame in frames]
+        self._letterboxes = [self._preprocess.fit(frame.shape[:2], self._size_hw) for frame in frames]
         self.placements = []
         pairs = list(zip(frames, self._letterboxes, strict=True))
         sizes = [0 if isinstance(frame, DeviceFrame) else _staged_bytes(letterbox) for frame, letterbox in pairs]
@@ -120,7 +122,7 @@ class Staging:
     def _reserve(self, nbytes: int) -> None:
         if nbytes > (capacity := len(self._pixels.host)):
             # Freeing stalls the whole device, so frames that creep up in size must not each cause it.
-            smaller, self._pixels = self._pixels, Mirror(max(nbytes, 2 * capacity))
+            smaller, self._pixels = self._pixels, HostDeviceBuffer(max(nbytes, 2 * capacity))
             smaller.free()
 
 
@@ -137,3 +139,22 @@ def _copy_rows(frame: Array, rows: Array | None, out: Array) -> None:
         frame.take(rows, axis=0, out=out, mode="clip")  # The default mode goes through a second buffer.
     else:
         out[...] = frame[rows]  # `take` would first copy the whole frame.
+
+
+class DeviceInput:
+    """Orders frames that are already on the GPU after the work that makes them.
+
+    A producer orders its work against a stream that it is given, and must be asked on the caller's own thread, since
+    that is where its current stream is set. The frame's slot is not known by then, so every producer is given this
+    one stream, which does nothing but wait, and a slot waits for it in turn.
+    """
+
+    def __init__(self, cleanup: ExitStack) -> None:
+        cleanup.callback(vars(self).clear)
+        self.stream = new_stream()
+        self._event = pycuda().Event(pycuda().event_flags.DISABLE_TIMING)
+
+    def precede(self, stream: Any) -> None:
+        """Make `stream` wait for every frame borrowed so far. Another slot's later record only waits for more."""
+        self._event.record(self.stream)
+        stream.wait_for_event(self._event)

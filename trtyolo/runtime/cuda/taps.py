@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trtyolo.arrays import Array, Size
-from trtyolo.letterbox import Letterbox
+from trtyolo.core.letterbox import Letterbox
+from trtyolo.core.types import Array, Size
 
 _TAP = np.dtype([("index", np.int32, 2), ("weight", np.int16, 2)])
 _ONE = 2048

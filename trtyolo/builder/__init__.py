@@ -1,1 +1,0 @@
-"""A converted ONNX model to a TensorRT plan."""

@@ -1,0 +1,145 @@
+"""From a stock export to a converted model at any precision, and from that to an engine that has been probed."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import onnx
+
+from trtyolo.core.files import refuse_overwrite
+from trtyolo.core.reporting import Progress, silent
+from trtyolo.core.types import PathLike
+from trtyolo.engine.builder import build_engine
+from trtyolo.engine.files import Engine
+from trtyolo.engine.targets import Toolchain
+from trtyolo.errors import TrtyoloError, check_choice
+from trtyolo.families.check_model import check_model
+from trtyolo.families.export import read_export
+from trtyolo.model.description import Description
+from trtyolo.model.onnx_file import describe, description_of, load_model, save_model
+from trtyolo.model.options import BuilderOptions, GraphOptions, Int8Options, Options, Precision, flag_of
+from trtyolo.precision.fp16 import to_fp16
+from trtyolo.precision.int8 import has_qdq, read_quantization, to_int8
+from trtyolo.runtime.cuda.executor import require_runtime
+from trtyolo.runtime.probe import Probe, probe_engine
+
+
+class Converted(NamedTuple):
+    model: onnx.ModelProto
+    description: Description
+
+
+def convert(
+    model: PathLike, output: PathLike, *, precision: Precision = "fp32", progress: Progress = silent, **options: Any
+) -> Description:
+    """Write `model` with decoding and NMS folded in. `options` are the fields of `model.options.Options`."""
+    refuse_overwrite([output], [model])
+    converted = prepare(load_model(model), str(model), precision, Options.of(options), progress)
+    save_model(converted.model, output)
+    return converted.description
+
+
+def prepare(
+    model: onnx.ModelProto,
+    label: str,
+    precision: Precision | None,
+    options: Options,
+    progress: Progress = silent,
+    check: bool = True,
+) -> Converted:
+    """A stock or converted model as a converted one at the given precision."""
+    return next(prepare_each(model, label, [precision], options, progress, check))
+
+
+def prepare_each(
+    model: onnx.ModelProto,
+    label: str,
+    precisions: Sequence[Precision | None],
+    options: Options,
+    progress: Progress = silent,
+    check: bool = True,
+) -> Iterator[Converted]:
+    """`prepare` for several precisions, which share one surgery. None is a converted model's own, or else FP16."""
+    asked = [precision for precision in precisions if precision is not None]
+    for precision in asked:
+        check_choice("precision", precision, Precision)
+    if description := description_of(model, label):
+        _refuse_changes(description, label, asked, options)
+        converted, usual = Converted(model, description), description.precision
+    else:
+        converted, usual = _run_surgery(model, label, options, progress, check), "fp16"
+
+    quantized = has_qdq(converted.model)
+    chosen: list[Precision] = ["int8" if quantized else precision or usual for precision in precisions]
+    _check_int8_options(options.given(Int8Options), "int8" if "int8" in chosen else chosen[0], quantized, label)
+    for precision in chosen:
+        yield _at_precision(converted, precision, options, progress)
+
+
+def build_and_probe(
+    converted: Converted, source: str, toolchain: Toolchain, options: BuilderOptions, progress: Progress
+) -> tuple[Engine, Probe | None]:
+    """There is no probe where this machine cannot run the plan, or if `options` turn it off."""
+    gpu = None if options.probe is False else toolchain.device
+    if gpu is not None:  # Before the build, which can take many minutes.
+        try:
+            require_runtime(gpu)
+        except TrtyoloError as error:
+            raise TrtyoloError(
+                f"{error}\nA new engine is run once to check it. --no-probe builds without that."
+            ) from None
+    engine = build_engine(*converted, source, toolchain, options, progress)
+    return engine, None if gpu is None else probe_engine(engine, converted.model, gpu, progress)
+
+
+def _refuse_changes(description: Description, label: str, precisions: list[Precision], options: Options) -> None:
+    settled = description.options().given()
+    changed = [
+        name
+        for name, value in options.given(GraphOptions).items()
+        if value is not False and str(value) != str(settled.get(name))
+    ]
+    if changed or (description.precision != "fp32" and set(precisions) - {description.precision}):
+        raise TrtyoloError(
+            f"{label} is already converted ({description.precision}), so its {next(iter(changed), 'precision')} "
+            "is fixed. Start from the stock export."
+        )
+
+
+def _run_surgery(model: onnx.ModelProto, label: str, options: Options, progress: Progress, check: bool) -> Converted:
+    progress("Converting", 0, 3)
+    export = read_export(model, label, options)
+    description = export.plan(options)
+    progress("Converting", 1, 3)
+    converted = export.convert(description)
+    progress("Converting", 2, 3)
+    if check:
+        check_model(export, description)
+    progress("Converting", 3, 3)
+    return Converted(converted, description)
+
+
+def _at_precision(converted: Converted, precision: Precision, options: Options, progress: Progress) -> Converted:
+    if converted.description.precision == precision:
+        return converted
+    description = replace(converted.description, precision=precision)
+    if precision == "int8" and options.calibrate is not None:
+        model, images = to_int8(converted.model, description, options, progress)
+    else:
+        model, images = to_fp16(converted.model), None
+    if precision == "int8":
+        description = replace(description, quantization=read_quantization(model, images))
+    describe(model, description)
+    return Converted(model, description)
+
+
+def _check_int8_options(given: dict[str, Any], precision: Precision, quantized: bool, label: str) -> None:
+    flags = " and ".join(map(flag_of, given))
+    if given and quantized:
+        raise TrtyoloError(f"{label} is already quantized. Leave out {flags}, or start from the float export.")
+    if given and precision != "int8":
+        raise TrtyoloError(f"Only int8 takes {flags}, and the precision is {precision}. Add --precision int8.")
+    if precision == "int8" and not quantized and "calibrate" not in given:
+        raise TrtyoloError(
+            "int8 needs images to calibrate on. Add --calibrate with about 100 like those that the model will see."
+        )

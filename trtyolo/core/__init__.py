@@ -1,0 +1,1 @@
+"""Plumbing that every other part uses: files, the cache, progress, the GPU driver and letterbox geometry."""

@@ -1,0 +1,118 @@
+"""Reading and writing files, with errors that users can act on."""
+
+import json
+import os
+import secrets
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+import msgspec
+
+from trtyolo.core.types import PathLike
+from trtyolo.errors import TrtyoloError
+
+
+def read_file(path: PathLike, what: str, limit: int = -1) -> bytes:
+    try:
+        with Path(path).open("rb") as file:
+            return file.read(limit)
+    except OSError as error:
+        raise TrtyoloError(f"Cannot read the {what} {path}: {error.strerror}. Check the path.") from None
+
+
+def draft_in(folder: Path) -> Path:
+    return folder / f".{secrets.token_hex(8)}.tmp"
+
+
+@contextmanager
+def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only if the block ends without an error."""
+    target = Path(os.path.realpath(path))
+    draft = draft_in(target.parent)
+    try:
+        if target.exists() and not target.is_file():
+            raise TrtyoloError(f"Cannot write {path}: it is a folder or a device. Give a file name.")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("xb") as file:
+                yield file
+                _commit(file)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise TrtyoloError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+
+
+def write_together(contents: Mapping[PathLike, bytes]) -> None:
+    """No file is replaced until all are safely on disk."""
+    with ExitStack() as stack:
+        for path, content in contents.items():
+            file = stack.enter_context(atomic_write(path))
+            file.write(content)
+            _commit(file)
+
+
+def indented_json(value: object) -> bytes:
+    # The standard library's encoder, since a file name need not be valid Unicode. Such a character is escaped.
+    text = json.dumps(msgspec.to_builtins(value), indent=2, ensure_ascii=False)
+    return text.encode(errors="backslashreplace") + b"\n"
+
+
+def _commit(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def output_path(given: PathLike | None, name: str) -> Path:
+    """`given`, unless it is a folder or is written as one: then `name` inside it."""
+    is_folder = not given or os.path.isdir(given) or os.fspath(given).endswith(("/", os.sep))
+    return Path(given or ".", name if is_folder else "")
+
+
+def refuse_overwrite(outputs: Iterable[PathLike], inputs: Iterable[PathLike]) -> None:
+    """Protect the user's inputs from being replaced by what is made from them."""
+    existing = {_identity(path): path for path in outputs if os.path.exists(path)}
+    for path in filter(os.path.exists, inputs if existing else ()):
+        if clash := existing.get(_identity(path)):
+            raise TrtyoloError(f"Writing {clash} would overwrite an input. Choose another output.")
+
+
+def _identity(path: PathLike) -> tuple[int, int]:
+    status = os.stat(path)
+    return status.st_dev, status.st_ino
+
+
+def read_text(path: PathLike, what: str) -> str:
+    """UTF-8, with or without a byte order mark."""
+    try:
+        return read_file(path, what).decode("utf-8-sig")
+    except UnicodeError as error:
+        raise TrtyoloError(f"The {what} {path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
+
+
+@dataclass
+class _Versioned:
+    format: int
+
+
+Stored = TypeVar("Stored")
+
+
+def refuse_newer(source: str, found: int, newest: int) -> None:
+    if found > newest:
+        raise TrtyoloError(f"{source} is in format {found}, and this release reads up to {newest}. Upgrade trtyolo.")
+
+
+def read_stored(
+    text: str | bytes, kind: type[Stored], newest: int, migrate: Callable[[Any], Any], source: str, cure: str
+) -> Stored:
+    """Parse a versioned JSON record, bring it to the newest format, and validate it."""
+    try:
+        refuse_newer(source, msgspec.json.decode(text, type=_Versioned).format, newest)
+        return msgspec.convert(migrate(msgspec.json.decode(text)), kind)
+    except (msgspec.MsgspecError, UnicodeError) as error:
+        raise TrtyoloError(f"{source} is damaged ({error}). {cure}") from None

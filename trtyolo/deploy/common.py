@@ -1,0 +1,50 @@
+"""What the adapters share: checking a model before it is deployed, and running pictures of which some may be bad."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias
+
+from trtyolo.core.types import Array, PathLike
+from trtyolo.detections import Detections
+from trtyolo.detector import Detector
+from trtyolo.engine.files import Engine, is_engine, refuse_options
+from trtyolo.errors import TrtyoloError
+from trtyolo.model.description import Description
+from trtyolo.model.options import DetectorOptions, Precision
+
+
+def describe_model(path: PathLike, precision: Precision | None = None, **keywords: Any) -> Description:
+    """What a `Detector` given these options would run, apart from what it fits to its device. Needs no GPU."""
+    # Not at the top, since a server that runs an engine needs neither.
+    from trtyolo.conversion import prepare
+    from trtyolo.model.onnx_file import description_of, load_model
+
+    options = DetectorOptions.of(keywords)
+    if is_engine(path):
+        refuse_options(path, precision, options)
+        return Engine.load(path).description
+    model = load_model(path)
+    return prepare(
+        model, str(path), precision or (None if description_of(model, path) else "fp32"), options
+    ).description
+
+
+Outcome: TypeAlias = Detections | TrtyoloError
+
+
+def detect_each(detector: Detector, loaders: Iterable[Callable[[], Array]], **thresholds: Any) -> list[Outcome]:
+    """For each loader in order, what its picture holds or why it cannot be read. Pictures are loaded when needed."""
+    failures: list[TrtyoloError | None] = []
+
+    def readable() -> Iterator[Array]:
+        for load in loaders:
+            try:
+                picture = load()
+            except TrtyoloError as error:
+                failures.append(error)
+            else:
+                failures.append(None)
+                yield picture
+
+    # A call waits to fill each batch, where `stream` would start the first pictures alone.
+    found = iter(detector(readable(), **thresholds))  # type: ignore[call-overload]
+    return [failure or next(found) for failure in failures]

@@ -1,0 +1,1 @@
+"""TensorRT engines: building, storing and caching them, and the recipes that say how."""

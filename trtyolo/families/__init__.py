@@ -1,0 +1,41 @@
+"""Reading a stock export. A family's file recognises its head, and gives its preprocessing and decoding."""
+
+from typing import Any, Protocol
+
+import numpy as np
+
+from trtyolo.core.types import Array
+from trtyolo.families import yolov5, yolov8
+from trtyolo.families.head_layout import Branches, HeadLayout
+from trtyolo.model.head import Head
+from trtyolo.model.options import ExportOptions
+from trtyolo.model.preprocess import Preprocess
+from trtyolo.surgery.state import Decoding
+
+
+class Family(Decoding, Protocol):
+    CODING: type[Any]
+    """Its kind of `Head.boxes`."""
+    PREPROCESS: Preprocess
+
+    def recognise(self, found: Branches, options: ExportOptions) -> HeadLayout | None:
+        """None if the branches are not this family's."""
+
+    def title(self, head: Head) -> str:
+        """The models that share this head."""
+
+    def evidence(self, layout: HeadLayout) -> str:
+        """What showed the family."""
+
+    def objectness(self, boxes: Array) -> Array:
+        """For INT8: what each anchor's class scores are multiplied by, from [channels, A] box logits."""
+
+    def box_seeds(self, boxes: Array, head: Head, edge_weight: float, random: np.random.Generator) -> Array:
+        """For INT8: random gradients at the box logits, each in proportion to how far it moves the detection."""
+
+
+FAMILIES: list[Family] = [yolov5, yolov8]
+
+
+def family_of(head: Head) -> Family:
+    return next(family for family in FAMILIES if isinstance(head.boxes, family.CODING))

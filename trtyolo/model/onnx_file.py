@@ -1,0 +1,141 @@
+"""Opening ONNX files, and running them on a CPU."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnxruntime
+from google.protobuf.message import DecodeError
+
+from trtyolo.core.files import atomic_write, read_file
+from trtyolo.core.types import PathLike
+from trtyolo.errors import TrtyoloError
+from trtyolo.model.description import METADATA_KEY, Description, read_description
+
+MAX_BYTES = onnx.checker.MAXIMUM_PROTOBUF
+_EXPORT = "Export it first: yolo export model=WEIGHTS.pt format=onnx"
+_PLAN = "a TensorRT engine, not an ONNX model. Give the ONNX file that it was built from."
+_OTHER_FORMATS = {
+    b"PK\x03\x04": f"a PyTorch checkpoint (or another zip archive), not an ONNX model. {_EXPORT}",
+    b"\x80": f"a Python pickle, such as an old PyTorch checkpoint, not an ONNX model. {_EXPORT}",
+    b"version https://git-lfs": "a Git LFS pointer, not the model itself. Fetch it: git lfs pull",
+    b"<": "a web page, not an ONNX model. Download the raw file.",
+    b"ftrt": _PLAN,
+    b"vtrt": _PLAN,
+}
+
+
+def load_model(path: PathLike) -> onnx.ModelProto:
+    start = read_file(path, "model", limit=64).lstrip(b"\r\n ")
+    for signature, found in _OTHER_FORMATS.items():
+        if start.startswith(signature):
+            raise TrtyoloError(f"{path} is {found}")
+    _check_size(Path(path).stat().st_size, path)
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not (model.graph.node and model.opset_import):
+        raise TrtyoloError(f"{path} is truncated, or is not an ONNX model. Copy or export it again.")
+    try:
+        onnx.load_external_data_for_model(model, str(Path(path).parent))
+    except (OSError, ValueError, onnx.checker.ValidationError) as error:
+        raise TrtyoloError(
+            f"The weights of {path} are in a separate file that cannot be read ({error}). "
+            "Put that file beside the model, whole and under its own name."
+        ) from None
+    _check_size(sum(len(tensor.raw_data) for tensor in model.graph.initializer), path)
+    return model
+
+
+def _check_size(size: int, path: PathLike) -> None:
+    if size > MAX_BYTES:
+        raise TrtyoloError(f"{path} is over the limit of 2 GB for a model. Is it really a YOLO export?")
+
+
+def save_model(model: onnx.ModelProto, path: PathLike) -> None:
+    with atomic_write(path) as file:
+        file.write(model.SerializeToString())
+
+
+def metadata(model: onnx.ModelProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in model.metadata_props}
+
+
+def description_of(model: onnx.ModelProto, label: PathLike) -> Description | None:
+    """None for a model that is not converted."""
+    text = metadata(model).get(METADATA_KEY)
+    return None if text is None else read_description(text, str(label))
+
+
+def describe(model: onnx.ModelProto, description: Description) -> None:
+    onnx.helper.set_model_props(model, {**metadata(model), METADATA_KEY: description.to_json()})
+
+
+class _Session(onnxruntime.InferenceSession):  # type: ignore[misc]
+    label: str
+    cure: str
+
+    def run(self, *arguments: Any) -> Any:
+        try:
+            return super().run(*arguments)
+        except Exception as error:  # Its exceptions share no base class.
+            raise TrtyoloError(f"ONNX Runtime cannot run {self.label}: {error}\n{self.cure}") from None
+
+
+def cpu_session(
+    model: onnx.ModelProto,
+    label: str | None = None,
+    *,
+    optimize: bool = True,
+    threads: int = 0,
+    low_memory: bool = False,
+) -> Any:
+    """An ONNX Runtime session. Without `optimize` it starts sooner, and computes just what the graph says.
+
+    `label` names the user's file that the graph is, or is part of. With none, the graph is trtyolo's own.
+    """
+    if label is None:
+        label, cure = "a graph that trtyolo made", "Please report this, with the model and the command."
+    elif METADATA_KEY in metadata(model):
+        cure = "Convert it again from the stock export. If that export runs in ONNX Runtime and this fails, report it."
+    else:
+        cure = "Export it again."
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # Its errors also arrive as exceptions.
+    options.intra_op_num_threads = threads
+    # Threads that spin while they wait make a frame many times slower wherever the cores are shared.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if low_memory:  # Nodes run in order, so results are soon freed.
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+    # Its integer kernels saturate on some CPUs, and it would quantize biases and further tensors to suit them.
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    serialized = _quantizing_in_fp32(model).SerializeToString()
+    try:
+        session = _Session(serialized, options, ["CPUExecutionProvider"], enable_fallback=False)
+    except Exception as error:
+        raise TrtyoloError(f"ONNX Runtime cannot load {label}: {error}\n{cure}") from None
+    session.label, session.cure = label, cure
+    return session
+
+
+def _quantizing_in_fp32(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The ONNX Runtime releases for Python 3.10 truncate where they should round, when they quantize FP16."""
+    halves = {tensor.name for tensor in model.graph.initializer if tensor.data_type == onnx.TensorProto.FLOAT16}
+
+    def affected(node: onnx.NodeProto) -> bool:
+        return node.op_type == "QuantizeLinear" and node.input[1] in halves
+
+    if not any(map(affected, model.graph.node)):
+        return model
+    model = copy.deepcopy(model)
+    for node in list(filter(affected, model.graph.node)):
+        for index in 0, 1:
+            wide = f"{node.output[0]}/fp32_{index}"
+            cast = onnx.helper.make_node("Cast", [node.input[index]], [wide], to=onnx.TensorProto.FLOAT)
+            model.graph.node.append(cast)  # It sorts the nodes itself.
+            node.input[index] = wide
+    return model

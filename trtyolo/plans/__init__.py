@@ -1,1 +1,0 @@
-"""TensorRT plans on disk, and the library that makes and loads them. Shared by the builder and the runtime."""

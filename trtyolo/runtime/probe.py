@@ -1,0 +1,203 @@
+"""Runs a new engine on a few generated images, so that a miscompiled one is never written or cached.
+
+Two things are checked, at every batch size that the runtime will use.
+
+The raw head is compared with ONNX Runtime's for the same graph. The error of an output is the root mean square of
+the difference, over the spread of its values about each channel's mean, on the worst stride. Honest rounding differs
+from model to model, so it is measured, as the error of a simulation that rounds every layer.
+
+Selection, decoding and NMS are compared with the golden decoder on the engine's own raw head, which leaves rounding
+out of it.
+"""
+
+import math
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+import onnx
+
+from trtyolo.core.reporting import Progress, silent
+from trtyolo.core.types import Array, Size
+from trtyolo.engine.files import Engine
+from trtyolo.golden.boxes import Candidates
+from trtyolo.golden.logits import decode_raw_head
+from trtyolo.golden.nms import candidates_above, survivors
+from trtyolo.model.description import Description
+from trtyolo.model.options import MAX_TOP_K, Precision
+from trtyolo.model.thresholds import Thresholds
+from trtyolo.precision.network import Values, cut_network
+from trtyolo.precision.simulate import Simulation, widened
+from trtyolo.runtime.cuda.executor import CudaExecutor
+from trtyolo.runtime.cuda.slot import captured_sizes
+from trtyolo.runtime.executor import Settings
+from trtyolo.runtime.postprocess import for_head, graph_rows
+from trtyolo.surgery.graph import to_model
+
+_LEAST_LIMIT: dict[Precision, float] = {"fp32": 0.02, "fp16": 0.05, "int8": 0.05}
+_MARGIN: dict[Precision, float] = {"fp32": 0, "fp16": 8, "int8": 3}
+"""The limit is this many times the simulation's error, if that is more."""
+_CANDIDATES = 200
+_MOST_WRONG_BOXES = 0.1
+"""A share. An overlap right at the threshold may fall either way."""
+_IMAGES, _TIMED_RUNS = 2, 20
+
+
+@dataclass(frozen=True)
+class Probe:
+    """What the probe found."""
+
+    ran_on: str
+    error: float
+    """Of the raw head: the one that came nearest to its limit, or went furthest past it."""
+    limit: float
+    boxes: int
+    """How many the check of NMS compared. None may pass a threshold that is baked in."""
+    milliseconds: float
+    """The engine alone, at its smallest batch."""
+    failure: str | None
+
+    def __bool__(self) -> bool:
+        return self.failure is None
+
+    def __str__(self) -> str:
+        if self.failure:
+            return (
+                f"On probe images, the engine run by {self.ran_on} is wrong: {self.failure}\n"
+                "Try another --optimization-level, precision or TensorRT release. To keep the engine all the same, "
+                "give --no-probe (in Python, probe=False), and judge it on your own images with `trtyolo verify`."
+            )
+        nms = f"{self.boxes} boxes equal the golden decoder's" if self.boxes else "no box was found to check NMS on"
+        return (
+            f"Probed: the raw head is within {self.error:.2%} of ONNX Runtime's (limit {self.limit:.0%}), and {nms}.\n"
+            f"Measured: {self.milliseconds:.3f} ms for the engine alone at its smallest batch, run by {self.ran_on}."
+        )
+
+
+class _Reference:
+    """ONNX Runtime's raw head for each probe image, and how far from it each output may be."""
+
+    def __init__(self, model: onnx.ModelProto, description: Description, label: str) -> None:
+        self.description, self.images = description, probe_images(description.size_hw)
+        network, precision = to_model(cut_network(model)), description.precision
+        self.heads = self._run(Simulation(widened(network), label, round_fp16=False))
+        self.limits = dict.fromkeys(self.heads[0], _LEAST_LIMIT[precision])
+        self.overflow = None
+        if precision != "fp32":
+            rounded = self._run(simulation := Simulation(network, label, round_fp16=True))
+            self.overflow = simulation.overflow
+            for index, head in enumerate(rounded if not self.overflow else ()):
+                for name, error in self.errors(index, head).items():
+                    self.limits[name] = max(self.limits[name], _MARGIN[precision] * error)
+
+    def errors(self, index: int, outputs: Mapping[str, Array]) -> dict[str, float]:
+        head = self.description.head
+        ends = np.cumsum([head.anchors_per_cell * h * w for h, w in head.grids(self.description.size_hw)])[:-1]
+        return {
+            name: _error(outputs[name], wanted, [] if name == "protos" else ends.tolist())
+            for name, wanted in self.heads[index].items()
+        }
+
+    def settings(self, index: int) -> Settings:
+        """A threshold low enough that any model has boxes to suppress, and high enough that the graph holds all."""
+        description = self.description
+        if description.baked:
+            return Settings.choose(description)
+        scores = decode_raw_head(self.heads[index], description.head, description.size_hw, 0).scores
+        scores = scores.ravel() if description.head.selection == "top_pairs" else scores.max(axis=1)
+        best = np.sort(scores)[::-1][: min(_CANDIDATES, description.top_k // 2) + 1]
+        return Settings.choose(description, conf=float(best[-1]) if len(best) else 0.0, iou=0.5)
+
+    def _run(self, simulation: Simulation) -> list[Values]:
+        results = (simulation.run({"images": self.description.images_input([image])}) for image in self.images)
+        return [{name: rows[0] for name, rows in outputs.items()} for outputs in results]
+
+
+def probe_engine(engine: Engine, model: onnx.ModelProto, gpu: int, progress: Progress = silent) -> Probe:
+    """`model` is the converted graph that the engine was built from."""
+    sizes = captured_sizes(engine.description.batch)
+    progress("Probing", 0, len(sizes))
+    reference = _Reference(model, engine.description, engine.label)
+    settings = [reference.settings(index) for index in range(_IMAGES)]
+    errors: list[tuple[float, float, str, int]] = []
+    boxes = {}
+    with closing(CudaExecutor(engine, gpu, slots=1)) as executor, executor.context:
+        (slot,) = executor.slots
+        for done, size in enumerate(sizes, 1):
+            for first in range(0, _IMAGES, size):
+                order = [(first + row) % _IMAGES for row in range(size)]
+                slot.start([reference.images[index] for index in order], [settings[index] for index in order])
+                for row in {0, 1 % size, size - 1}:
+                    outputs, index = slot.outputs()[row], order[row]
+                    for name, error in reference.errors(index, outputs).items():
+                        errors.append((error, reference.limits[name], name, size))
+                    boxes[size, index, row] = _compare_boxes(outputs, engine.description, settings[index].thresholds)
+            progress("Probing", done, len(sizes))
+        lone = reference.images[:1] * sizes[0]
+        taken = executor.time_stages(lone, settings[0], _TIMED_RUNS)["engine"]
+
+    error, limit, name, size = max(errors, key=lambda found: found[0] / found[1])
+    failure = None
+    if error > limit and reference.overflow:
+        failure = f"FP16 overflows, first in {reference.overflow}. Use --precision fp32."
+    elif error > limit:
+        amount = f"differs from ONNX Runtime's by {error:.0%}" if np.isfinite(error) else "is not all numbers"
+        failure = f"at batch {size}, its {name} {amount}, and rounding explains at most {limit:.0%}."
+    for (size, _, _), (wrong, count) in boxes.items():
+        if not failure and wrong > _MOST_WRONG_BOXES * count:
+            failure = f"at batch {size}, {wrong} of {count} boxes are not those that its own raw head gives."
+    compared = sum(count for _, count in boxes.values())
+    return Probe(f"{executor.name} {executor.version}", error, limit, compared, 1000 * taken, failure)
+
+
+def probe_images(size_hw: Size) -> list[Array]:
+    """Shapes of every size on smooth backgrounds, with a little grain, so that every stride and channel responds."""
+    (height, width), images = size_hw, []
+    for random in map(np.random.default_rng, range(_IMAGES)):
+        image = cv2.resize(random.integers(0, 256, (5, 5, 3), np.uint8), (width, height), interpolation=cv2.INTER_CUBIC)
+        for radius in np.geomspace(max(size_hw) / 4, 3, 60):
+            centre, axes = random.integers(0, (width, height)), np.ceil(radius * random.uniform(0.3, 1, 2)).astype(int)
+            colour = random.integers(0, 256, 3).tolist()
+            cv2.ellipse(image, centre.tolist(), axes.tolist(), random.uniform(0, 180), 0, 360, colour, cv2.FILLED)
+        images.append(cv2.add(image, random.integers(0, 12, image.shape, np.uint8)))
+    return images
+
+
+def _error(found: Array, wanted: Array, ends: list[int]) -> float:
+    """[channels, ...] arrays, cut into strides at `ends`."""
+    found, wanted = (one.reshape(len(one), -1).astype(np.float64) for one in (found, wanted))
+    if not np.isfinite(found).all():
+        return math.inf
+    errors = []
+    for ours, theirs in zip(np.split(found, ends, axis=1), np.split(wanted, ends, axis=1), strict=True):
+        # A stride with one cell has no spread, and a type's own resolution goes with the size of its values.
+        spread = theirs.var(axis=1).mean() + np.mean(theirs**2) / 1e4 + 1e-12
+        errors.append(math.sqrt(np.mean((ours - theirs) ** 2) / spread))
+    return max(errors)
+
+
+def _compare_boxes(outputs: Mapping[str, Array], description: Description, thresholds: Thresholds) -> tuple[int, int]:
+    """How many boxes only one of the graph and the golden decoder has, and how many there are in all."""
+    head, thresholds = description.head, for_head(thresholds, description.head)
+    predictions = decode_raw_head(outputs, head, description.size_hw, thresholds.conf * 0.999)
+    # Scores right at the threshold may fall either way. They come last, so they decide nothing about the others.
+    found, clear = graph_rows(outputs, head, max(outputs["num_dets"].item(), 0)), thresholds.conf * 1.001
+    extras = found.extras.reshape(len(found.xyxy), predictions.extras.shape[1])
+    found = found._replace(extras=extras).take(~np.isclose(found.score, thresholds.conf, rtol=1e-3, atol=0))
+    candidates = candidates_above(predictions, clear, thresholds.multi_label)
+    best = candidates.take(np.arange(len(candidates.score)) < 2 * MAX_TOP_K)
+    ours, theirs = np.hstack([found.xyxy, found.extras]), np.hstack([best.xyxy, best.extras])
+    same = (found.class_id[:, None] == best.class_id) & np.isclose(found.score[:, None], best.score, rtol=1e-3, atol=0)
+    for row, column in np.argwhere(same).tolist():
+        same[row, column] = np.allclose(ours[row], theirs[column], rtol=1e-3, atol=0.05)
+    invented = int((~same.any(axis=1)).sum())
+    if not outputs["det_exact"].item():  # The graph says that it may lack boxes, and the host would finish.
+        return invented, 0 if not invented else len(found.score)
+    # Equal scores have no promised order, so those that the graph kept go first.
+    order = np.lexsort((~same.any(axis=0), -best.score))
+    numbered = Candidates(best.xyxy, np.arange(len(order)), best.class_id, best.extras).take(order)
+    kept = same[:, survivors(numbered, head, thresholds).score]
+    missing, extra = int((~kept.any(axis=0)).sum()), int((~kept.any(axis=1)).sum())
+    return missing + extra, missing + len(found.score)

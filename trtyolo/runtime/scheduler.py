@@ -1,0 +1,264 @@
+"""Gives an executor's slots to frames from any number of threads, in batches.
+
+No frame waits for company: while a slot is free it starts at once. Frames that arrive while every slot is busy
+queue up, and the first slot to come free takes them all. There is no thread here. Whoever needs a frame started or
+finished takes a turn at a slot and does the work, for the other frames of that batch too.
+"""
+
+import os
+import threading
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any
+
+import numpy as np
+
+from trtyolo.core.gpu import never_free
+from trtyolo.core.types import PATH_TYPES
+from trtyolo.detections import Detections
+from trtyolo.errors import TrtyoloError
+from trtyolo.media.dlpack import DeviceFrame, Pixels, gpu_of
+from trtyolo.media.images import load_image
+from trtyolo.media.sources import is_url
+from trtyolo.runtime.executor import Executor, Outcome, Settings, Slot
+
+CLOSED = "This Detector is closed. Make a new one."
+
+
+class Request:
+    """One frame, from the queue to its outcome."""
+
+    __slots__ = ("alone", "outcome", "picture", "settings", "started")
+
+    def __init__(self, picture: Any, settings: Settings) -> None:
+        self.picture, self.settings = picture, settings
+        self.started = self.alone = False
+        self.outcome: Outcome | None = None
+
+
+class _Lane:
+    """A slot, the batch in it, and the thread whose turn it is."""
+
+    __slots__ = ("batch", "owner", "running", "slot")
+
+    def __init__(self, slot: Slot) -> None:
+        self.slot, self.owner, self.running = slot, 0, False
+        self.batch: list[Request] = []
+
+
+class Scheduler:
+    def __init__(self, executor: Executor) -> None:
+        self._executor, self._max_batch = executor, executor.description.batch.largest
+        self.capacity = (len(executor.slots) + 1) * self._max_batch
+        """The frames that keep every slot busy and the next batch full."""
+        self.closed, self._process = False, os.getpid()
+        self._lanes = [_Lane(slot) for slot in executor.slots]
+        """Busy ones are oldest first. Free ones are newest first, since their buffers may still be cached."""
+        self._queue: list[Request] = []
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._waiters = 0
+        self._inside: list[int] = []
+        """The threads that may hold the lock or a lane. A signal handler on top of one of them must not wait."""
+
+    def pixels(self, picture: Any) -> Pixels:
+        """The one way in: any picture as an array on the host, or as a frame on the executor's GPU."""
+        if type(picture) is np.ndarray or (gpu := gpu_of(picture)) is None:
+            return picture if type(picture) is DeviceFrame else load_image(picture)
+        self.require_open()
+        thread = get_ident()
+        try:
+            self._inside.append(thread)
+            with self._lock:  # Or the executor could be closed under the producer.
+                self.require_open()
+                return self._executor.borrow(picture, gpu)
+        finally:
+            self._inside.remove(thread)
+
+    def run(self, picture: Any, settings: Settings) -> Detections:
+        self.require_open()
+        request = Request(self.pixels(picture), settings)
+        if not self._turn(self._claim_free, request, finish=True):
+            self._queue.append(request)
+        return self.result(request)
+
+    def add(self, frame: Pixels, settings: Settings, *, borrowed: bool, more_follow: bool = False) -> Request:
+        """Waits only if this frame fills a batch and no slot is free. Call `result` to be sure that it starts.
+
+        A `borrowed` frame may be overwritten once this returns: one on the host is staged or copied by then, and
+        one on the GPU, which is read where it lies, is waited for. `more_follow` leaves a free slot for a full batch.
+        """
+        self.require_open()
+        request, read_late = Request(frame, settings), borrowed and isinstance(frame, DeviceFrame)
+        if more_follow or not self._turn(self._claim_free, request):
+            full = len(self._queue) + 1 >= self._max_batch
+            if borrowed and not full and not isinstance(frame, DeviceFrame):
+                request.picture = frame.copy()
+            self._queue.append(request)
+            while full and not request.started and request.outcome is None:
+                self._turn(self._claim_next, request)
+        if read_late:
+            self._wait(request)
+        return request
+
+    def add_nowait(self, picture: Any, settings: Settings) -> Request:
+        """Never waits, however long the queue grows. A file is read by the thread that starts its batch."""
+        self.require_open()
+        is_file = isinstance(picture, PATH_TYPES)
+        request = Request(
+            os.path.abspath(picture) if is_file and not is_url(picture) else self.pixels(picture), settings
+        )
+        if is_file or not self._turn(self._claim_free, request):
+            if isinstance(request.picture, np.ndarray):
+                request.picture = request.picture.copy()
+            self._queue.append(request)
+        return request
+
+    def result(self, request: Request) -> Detections:
+        outcome = request.outcome if request.outcome is not None else self._wait(request)
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def close(self) -> None:
+        """Finish every frame that was added, then free the executor."""
+        self.closed = True
+        if self.forked():
+            never_free(self._executor)  # It is the parent's, and a child must not call the driver.
+        elif self.interrupted:
+            threading.Thread(target=self.close, name="trtyolo-closing").start()
+        else:
+            while self._lanes:
+                self._turn(self._claim_or_free_executor, None)
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether the caller is a signal handler or a finalizer, running on top of a call that is under way."""
+        return get_ident() in self._inside
+
+    def forked(self) -> bool:
+        return self._process != os.getpid()
+
+    def require_open(self) -> None:
+        if self.closed or self._process != os.getpid():
+            self._refuse_if_forked()
+            raise TrtyoloError(CLOSED)
+
+    def _refuse_if_forked(self) -> None:
+        if self.forked():
+            raise TrtyoloError(
+                "This Detector was made before the process forked, and its threads and device did not come along.\n"
+                'Make each Detector in its worker, and start workers with multiprocessing\'s "spawn" method.'
+            )
+
+    def _wait(self, request: Request) -> Outcome:
+        self._refuse_if_forked()
+        while request.outcome is None:
+            self._turn(self._claim_next, request, finish=True)
+        return request.outcome
+
+    def _turn(self, claim: Callable[[Any], _Lane | None], request: Request | None, finish: bool = False) -> bool:
+        """Claim a lane, then start its batch or finish it. With `finish`, both, if `request` is all that is left."""
+        thread, lane = get_ident(), None
+        if thread in self._inside:
+            raise TrtyoloError("A signal handler interrupted a call of this Detector, so it may only close it.")
+        try:
+            self._inside.append(thread)
+            with self._lock:
+                if (lane := claim(request)) is None:
+                    return False
+                lane.owner = thread
+            if lane.running or (self._start(lane) and finish and not self._queue and request in lane.batch):
+                self._finish(lane)
+            return True
+        finally:
+            try:
+                if lane is not None:
+                    self._release(lane)
+            finally:
+                self._inside.remove(thread)
+
+    # The claims are made under the lock. Each gives a lane that has a batch and no owner.
+
+    def _claim_free(self, request: Request) -> _Lane | None:
+        """For a new request alone, if it need not queue."""
+        if not self._queue:
+            for lane in self._lanes:
+                if not lane.batch:
+                    lane.batch = [request]
+                    return lane
+        return None
+
+    def _claim_next(self, request: Request | None) -> _Lane | None:
+        """Whatever brings the request nearer to its outcome. If others are doing all of that, waits for a change."""
+        if request is not None and request.outcome is not None:
+            return None
+        if request is not None and not self._lanes:  # It was added as another thread closed.
+            request.outcome = TrtyoloError(CLOSED)
+            return None
+        if self._queue and (free := next((lane for lane in self._lanes if not lane.batch), None)):
+            free.batch = self._queue[: 1 if self._queue[0].alone else self._max_batch]
+            del self._queue[: len(free.batch)]
+            return free
+        running = [lane for lane in self._lanes if request in lane.batch] or self._lanes
+        if oldest := next((lane for lane in running if lane.batch and self._is_unowned(lane)), None):
+            return oldest
+        self._waiters += 1
+        try:
+            self._changed.wait()
+        finally:
+            self._waiters -= 1
+        return None
+
+    def _is_unowned(self, lane: _Lane) -> bool:
+        """Ctrl-C can land on the way into `_release`, and leave the name of a thread whose turn is over."""
+        return lane.owner == get_ident() or lane.owner not in self._inside
+
+    def _claim_or_free_executor(self, _: None) -> _Lane | None:
+        if self._lanes and (self._queue or any(lane.batch for lane in self._lanes)):
+            return self._claim_next(None)
+        if self._lanes:
+            self._lanes = []
+            self._changed.notify_all()
+            self._executor.close()
+        return None
+
+    def _start(self, lane: _Lane) -> bool:
+        batch = lane.batch
+        try:
+            for request in batch:
+                if type(request.picture) is str:
+                    request.picture = load_image(request.picture)
+            lane.slot.start([request.picture for request in batch], [request.settings for request in batch])
+        except Exception as error:
+            for request in batch:  # The failure belongs only to the frames that also fail alone.
+                request.alone, request.outcome = True, error if len(batch) == 1 else None
+            return False
+        lane.running = True
+        for request in batch:
+            request.started, request.picture = True, None
+        return True
+
+    def _finish(self, lane: _Lane) -> None:
+        """A failure belongs to the frames that it hit, not to the thread whose turn it was."""
+        try:
+            outcomes = lane.slot.finish()
+        except Exception as error:
+            outcomes = [error] * len(lane.batch)
+        for request, outcome in zip(lane.batch, outcomes, strict=True):
+            request.outcome = outcome
+
+    def _release(self, lane: _Lane) -> None:
+        """After Ctrl-C too, which must lose nobody else's frame."""
+        with self._lock:
+            if lane.batch[-1].outcome is not None:
+                lane.batch, lane.running = [], False
+                if lane is not self._lanes[0]:
+                    self._lanes.sort(key=lambda other: other is not lane)
+            elif not lane.running:
+                self._queue[:0], lane.batch = lane.batch, []
+            else:
+                self._lanes.sort(key=lambda other: other is lane)
+            lane.owner = 0
+            if self._waiters:
+                self._changed.notify_all()

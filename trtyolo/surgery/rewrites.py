@@ -1,0 +1,50 @@
+"""The rewrites that turn a stock export into a converted FP32 model, in order."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+from trtyolo.surgery.cut import cut_head, set_opset
+from trtyolo.surgery.efficient_nms import append_nms
+from trtyolo.surgery.fold_dfl import fold_dfl
+from trtyolo.surgery.image_input import replace_input
+from trtyolo.surgery.resize import resize
+from trtyolo.surgery.select import flatten_head, select_top_k
+from trtyolo.surgery.state import Surgery
+
+Rewrite: TypeAlias = Callable[[Surgery], None]
+
+
+def expose_raw_head(job: Surgery) -> None:
+    """The host finishes a flagged image from these outputs."""
+    for name, value in job.logits._asdict().items():
+        if value:
+            job.ops.output(f"raw_{name}", value)
+    if job.protos is not None:
+        job.ops.output("protos", job.ops[job.protos])
+
+
+def declare_batch(job: Surgery) -> None:
+    """The rewrites before this one track shapes for a single batch size."""
+    batch = job.description.batch
+    for tensor in *job.graph.inputs, *job.graph.outputs:
+        tensor.shape = [batch.largest if batch.is_fixed else "batch", *tensor.shape[1:]]
+
+
+REWRITES: list[Rewrite] = [
+    cut_head,
+    set_opset,
+    resize,
+    replace_input,
+    flatten_head,
+    select_top_k,
+    fold_dfl,
+    append_nms,
+    expose_raw_head,
+    declare_batch,
+]
+
+
+def run_rewrites(job: Surgery, first: Rewrite = cut_head, last: Rewrite = declare_batch) -> Surgery:
+    for rewrite in REWRITES[REWRITES.index(first) : REWRITES.index(last) + 1]:
+        rewrite(job)
+    return job

@@ -1,0 +1,105 @@
+"""What the rewrites hand to each other, and what they ask of a model's family."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+from trtyolo.model.description import Description
+from trtyolo.model.head import Head
+from trtyolo.surgery.graph import Graph
+from trtyolo.surgery.ops import Ops, Value
+
+
+class Logits(NamedTuple):
+    """[B, channels, A], in the body's precision. Anchors run by stride, anchor box, row, then column."""
+
+    boxes: Value
+    scores: Value
+    extras: Value | None
+
+
+class Selected(NamedTuple):
+    """[B, K], best first."""
+
+    anchor: Value
+    score: Value
+    class_id: Value
+    valid: Value
+    """Above the threshold. The other rows hold anything, NaN included."""
+    complete: Value
+    """[B, 1]: nothing above the threshold was left out."""
+
+
+class Candidates(NamedTuple):
+    """K rows an image, best first. The fields are those of `Selected`, and the boxes."""
+
+    xyxy: Value
+    """[B, K, 4] in input pixels. A rotated box is given before its rotation."""
+    angle: Value | None
+    """[B, K, 1]"""
+    anchor: Value
+    score: Value
+    class_id: Value
+    valid: Value
+    complete: Value
+
+
+class GraphThresholds(NamedTuple):
+    """[B, 1] each, or constants that broadcast."""
+
+    conf: Value
+    iou: Value
+    agnostic: Value
+    classes: Value | None
+    """[B, nc]: nonzero where allowed."""
+
+
+class Places(NamedTuple):
+    """Where each of n anchors is."""
+
+    cell: Value
+    """[B, n, 2]"""
+    stride: Value
+    """[B, n, 1]"""
+    prior: Value
+    """[B, n, 2]: the size of its anchor box."""
+
+
+class Decoding(Protocol):
+    """A family's arithmetic, as graph nodes. The modules in `families` provide it."""
+
+    def split_branches(self, level: list[Value], head: Head) -> list[Value]:
+        """One stride's last convolutions as boxes, classes and any extras, each [B, channels, ...]."""
+
+    def anchor_scores(self, ops: Ops, logits: Logits, best_class: Value) -> Value:
+        """[B, A] scores, from the probability of each anchor's best class."""
+
+    def decode_boxes(
+        self, ops: Ops, logits: Logits, anchor: Value, at: Places, head: Head
+    ) -> tuple[Value, Value | None]:
+        """The [B, K, 4] corners of the given anchors in input pixels, and any [B, K, 1] angles."""
+
+
+@dataclass
+class Surgery:
+    """A conversion under way."""
+
+    graph: Graph
+    description: Description
+    """Of the model that is wanted."""
+    decoding: Decoding
+    branches: list[list[str]] = field(default_factory=list)
+    """For each stride, the outputs of the last convolutions."""
+    protos: str | None = None
+    label: str = "the export"
+
+    # Each of these is left by one rewrite for those after it.
+    logits: Logits = field(init=False)
+    thresholds: GraphThresholds = field(init=False)
+    selected: Selected = field(init=False)
+    candidates: Candidates = field(init=False)
+
+    @cached_property
+    def ops(self) -> Ops:
+        """Once this is used, `graph` may be added to but not replaced."""
+        return Ops(self.graph)
