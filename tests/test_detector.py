@@ -1,19 +1,28 @@
 import asyncio
 import pickle
+from dataclasses import replace
 
 import cv2
 import numpy as np
+import onnx
 import pytest
 from pycocotools import mask as coco_mask
 
+import trtyolo
 from tests import exports
 from tests.support import assert_same, run_stock
 from trtyolo import Detector, TrtyoloError
+from trtyolo.core.letterbox import Letterbox
 from trtyolo.core.masks import Masks
 from trtyolo.demo import MODEL
 from trtyolo.demo.scenes import scene
+from trtyolo.detections import Detections
+from trtyolo.families.export import read_export
 from trtyolo.golden import decode_yolo_output
 from trtyolo.media.records import as_record
+from trtyolo.model.onnx_file import cpu_session
+from trtyolo.model.options import Options
+from trtyolo.model.preprocess import Preprocess
 
 IMAGE = scene(0).image
 CROWD = scene(1, count=150).image
@@ -122,3 +131,49 @@ def test_masks_are_made_only_when_read_and_are_written_as_coco_rle(tmp_path, mon
     assert found.mask.shape == (len(found), *size_hw) and len(found) > 10
     for mask, rle in zip(found.mask, written, strict=True):
         assert coco_mask.encode(np.asfortranarray(mask, np.uint8))["counts"].decode() == rle["counts"]
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"xyxy": np.zeros((2, 4))},
+        {"xyxy": np.zeros((3, 5))},
+        {"confidence": np.zeros(1)},
+        {"class_id": np.zeros(7, int)},
+        {"keypoints": np.zeros((2, 17, 3))},
+        {"xywhr": np.zeros((3, 4))},
+        {"masks": Masks(np.zeros((1, 2, 2)), np.zeros((1, 1)), np.zeros((1, 4), int), Letterbox.fit((9, 9), (32, 32)))},
+    ],
+)
+def test_columns_that_do_not_fit_each_other_are_refused(wrong):
+    columns = {"xyxy": np.zeros((3, 4)), "confidence": np.zeros(3), "class_id": np.zeros(3, int), "image_hw": (9, 9)}
+    assert len(Detections(**columns, keypoints=np.zeros((3, 17, 3)), xywhr=np.zeros((3, 5)))) == 3
+    with pytest.raises(TrtyoloError, match=r"has shape .* detections need"):
+        Detections(**columns | wrong)
+
+
+def test_a_failure_of_onnx_runtime_blames_whoever_made_the_graph(tmp_path):
+    trtyolo.convert(MODEL, tmp_path / "converted.onnx")
+    for path, label, cure in [
+        (MODEL, "m.onnx", "Export it again"),
+        (tmp_path / "converted.onnx", "m.onnx", "Convert it again"),
+        (MODEL, None, "report this"),
+    ]:
+        model = onnx.load(path)
+        with pytest.raises(TrtyoloError, match=f"(?s)cannot run.*{cure}"):
+            cpu_session(model, label).run(None, {})
+        model.graph.node[3].op_type = "Wobble"
+        with pytest.raises(TrtyoloError, match=f"(?s)cannot load.*{cure}"):
+            cpu_session(model, label)
+
+
+def test_the_graph_and_the_host_follow_the_preprocessing_in_the_description(tmp_path):
+    other = Preprocess(pad=0, channels="bgr", mean=(10, 20, 30), scale=200)
+    export = read_export(onnx.load(MODEL), "m.onnx", Options())
+    image = np.pad(IMAGE[:200, :320], ((60, 60), (0, 0), (0, 0)))
+    blob = ((image - np.float32([10, 20, 30])) / 200).transpose(2, 0, 1)[None]
+    wanted = decode_yolo_output(cpu_session(export.model).run(None, {"images": blob}), (200, 320))
+    assert len(wanted)
+    for classic in False, True:
+        onnx.save(export.convert(replace(export.plan(Options(classic=classic)), preprocess=other)), tmp_path / "m.onnx")
+        assert_same(Detector(tmp_path / "m.onnx", "cpu")(IMAGE[:200, :320]), wanted)

@@ -1,10 +1,12 @@
 """Against the real TensorRT-RTX parser and builder. They need no GPU, and a plan that builds has not run."""
 
 import json
+import os
 import shlex
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import onnx
 import pytest
@@ -16,6 +18,7 @@ from tests.surgery.test_corpus import MODELS
 from trtyolo import TrtyoloError
 from trtyolo.cli import run
 from trtyolo.demo import MODEL
+from trtyolo.engine.backend import logger_of
 from trtyolo.engine.files import Engine
 
 pytestmark = pytest.mark.usefixtures("rtx")
@@ -147,3 +150,69 @@ def test_the_command_in_a_refusal_builds_the_same_engine_again(tmp_path, monkeyp
     _, *command = shlex.split(str(refusal.value).partition("Rebuild it here: ")[2])
     assert run([*command, "--backend", "rtx", "--target", "sm89"]) == 0
     assert Engine.load("m.engine").manifest == before
+
+
+def test_a_lone_frame_gets_a_profile_of_its_own_after_the_one_that_other_hosts_take(rtx, tmp_path):
+    added, add = [], rtx.IBuilderConfig.add_optimization_profile
+
+    def noting(config, profile):
+        added.append({tuple(shape[0] for shape in profile.get_shape(name)) for name in ("images", "conf", "classes")})
+        return add(config, profile)
+
+    with mock.patch.object(rtx.IBuilderConfig, "add_optimization_profile", noting):
+        build(tmp_path, batch="1:8:16", size=96)
+        build(tmp_path, batch=4, size=96)
+    assert added == [{(1, 8, 16)}, {(1, 1, 1)}]
+
+
+@pytest.mark.parametrize(
+    ("options", "jetson_gib", "level", "workspace"),
+    [
+        ({"workspace": 0.5, "optimization_level": 0}, None, 0, 2**29),
+        ({}, 4, 3, 2**30),
+        ({}, 64, 3, 2**31),
+        ({"workspace": 3}, 4, 3, 3 * 2**30),
+    ],
+)
+def test_the_workspace_and_the_level_reach_the_builder(
+    rtx, tmp_path, monkeypatch, options, jetson_gib, level, workspace
+):
+    seen, serialize = [], rtx.Builder.build_serialized_network
+
+    def noting(builder, network, config):
+        seen.append((config.builder_optimization_level, config.get_memory_pool_limit(rtx.MemoryPoolType.WORKSPACE)))
+        return serialize(builder, network, config)
+
+    monkeypatch.setattr(rtx.Builder, "build_serialized_network", noting)
+    if jetson_gib:
+        monkeypatch.setattr("trtyolo.engine.builder.jetson_release", lambda: "R36")
+        memory, sysconf = {"SC_PAGE_SIZE": 4096, "SC_PHYS_PAGES": jetson_gib * 2**18}, os.sysconf
+        monkeypatch.setattr(os, "sysconf", lambda name: memory.get(name) or sysconf(name))
+    build(tmp_path, size=96, **options)
+    assert seen == [(level, workspace)]
+
+
+@pytest.mark.parametrize("bad", [{"workspace": 0}, {"workspace": 4096}, {"workspace": "2"}, {"optimization_level": 6}])
+def test_a_bad_builder_option_is_refused(tmp_path, bad):
+    with pytest.raises(TrtyoloError, match="Give"):
+        build(tmp_path, **bad)
+
+
+def test_the_full_log_is_kept_even_when_the_build_fails_and_replaces_nothing_else(rtx, tmp_path, monkeypatch):
+    build(tmp_path, size=96, log=tmp_path / "good.log")
+    assert "[VERBOSE]" in (tmp_path / "good.log").read_text()
+    with pytest.raises(TrtyoloError, match="name of its own"):
+        build(tmp_path, log=tmp_path / "m.engine.json")
+    with pytest.raises(TrtyoloError, match="overwrite an input"):
+        build(tmp_path, shutil.copy(MODEL, tmp_path), log=tmp_path / MODEL.name)
+    monkeypatch.setattr(rtx.Builder, "build_serialized_network", lambda *_: None)
+    with pytest.raises(TrtyoloError, match="--log"):
+        build(tmp_path, size=96, log=tmp_path / "bad.log")
+    assert "Conv" in (tmp_path / "bad.log").read_text()
+
+
+def test_each_warning_is_shown_once(rtx, caplog):
+    logger, severity = logger_of(rtx), rtx.ILogger.Severity
+    for level, message in [(severity.WARNING, "low on 100%"), (severity.INFO, "fine"), (severity.WARNING, "other")] * 2:
+        logger.log(level, message)
+    assert caplog.messages == ["TensorRT: low on 100%", "TensorRT: other"]

@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import fields
 
 import cv2
 import onnx
@@ -12,6 +13,7 @@ from trtyolo.demo import MODEL
 from trtyolo.demo.scenes import scene
 from trtyolo.engine.files import Engine
 from trtyolo.engine.recipes import load_recipe, shipped_recipes
+from trtyolo.model.options import BuildOptions
 
 
 @pytest.fixture(autouse=True)
@@ -59,7 +61,8 @@ def test_a_recipe_that_cannot_be_built_here_says_where_to_run_it(name, place):
 
 
 def test_one_command_builds_and_verifies_each_precision(rtx, tmp_path, photos, capsys):
-    assert run(["build", str(MODEL), "--recipe", "l4", "--batch", "1", "--calibrate", photos, "--images", photos]) == 0
+    options = ["--precision", "fp16", "int8", "--calibrate", photos, "--images", photos]
+    assert run(["build", str(MODEL), "--recipe", "l4", "--batch", "1", *options]) == 0
     assert engines(tmp_path) == ["shapes.l4.fp16.engine", "shapes.l4.int8.engine"]
     assert Engine.load("shapes.l4.int8.engine").description.batch == (1, 1, 1)
     said = capsys.readouterr().out
@@ -129,7 +132,7 @@ def test_the_recipe_in_the_manual_builds(rtx, tmp_path, photos):
     for part in "train", "val":
         shutil.copytree(photos, tmp_path / "photos" / part)
     assert run(["build", str(MODEL), "--recipe", "mine.toml"]) == 0
-    assert engines(tmp_path) == ["shapes.mine.fp16.engine", "shapes.mine.int8.engine"]
+    assert engines(tmp_path) == ["shapes.mine.fp16.engine"]  # This is TensorRT-RTX.
 
 
 def test_a_size_that_cannot_be_verified_is_refused_before_the_build(rtx, photos, monkeypatch):
@@ -145,3 +148,29 @@ def test_a_pose_export_with_no_metadata_is_verified_as_it_is_built(rtx, corpus):
     people = sorted((corpus / "coco" / "val").iterdir())[:20]
     (built,) = trtyolo.build("pose.onnx", precision="fp32", target="sm89", images=people)
     assert built.parity.verdicts[0].checks["keypoint drift"].passed
+
+
+def test_on_tensorrt_rtx_a_recipe_leaves_int8_out_unless_it_is_asked_for_by_name(rtx, tmp_path, photos, caplog):
+    (tmp_path / "only.toml").write_text('precision = "int8"\ntarget = "sm89"')
+    for options, name in [
+        ({"recipe": "l4"}, "shapes.l4.fp16.engine"),
+        ({"recipe": "l4", "precision": "int8"}, "shapes.l4.engine"),
+        ({"recipe": "only.toml"}, "shapes.only.engine"),
+    ]:
+        caplog.clear()
+        (built,) = trtyolo.build(MODEL, calibrate=photos, batch=1, size=160, **options)
+        assert (built.path.name, built.manifest.model.precision) == (name, "fp16" if "fp16" in name else "int8")
+        assert caplog.text.count("INT8 engine does more work than an FP16 one") == 1
+
+
+def test_every_option_is_a_keyword_a_flag_and_a_key_of_a_recipe(tmp_path, capsys):
+    (tmp_path / "mine.toml").write_text('workspace = 2\noptimization-level = 5\nprobe = false\nlog = "build.log"')
+    assert BuildOptions.of(load_recipe(tmp_path / "mine.toml")).given() == {
+        "workspace": 2,
+        "optimization_level": 5,
+        "probe": False,
+        "log": tmp_path / "build.log",
+    }
+    run(["build", "--help"])
+    said = capsys.readouterr().out
+    assert all(f"--{one.name.replace('_', '-')} " in said for one in fields(BuildOptions))

@@ -6,11 +6,12 @@ import onnx_graphsurgeon as gs
 import pytest
 
 from tests.exports import SIZE, Sketch
+from trtyolo.model.head import Head
 from trtyolo.precision.gradients import backpropagate
-from trtyolo.precision.layers import find_layers
+from trtyolo.precision.layers import Site, find_layers
 from trtyolo.precision.network import runner
 from trtyolo.precision.rounding import round_weights
-from trtyolo.precision.sensitivity import SCALES, choose_int8, cost_by_scale
+from trtyolo.precision.sensitivity import SCALES, choose_int8, cost_by_scale, measure_sensitivity
 from trtyolo.surgery.graph import to_model
 
 
@@ -115,3 +116,28 @@ def test_the_most_sensitive_layer_that_fits_the_budget_stays_float():
     costs = {layer.input: np.full(len(SCALES), float(cost)) for layer, cost in zip(layers, costs, strict=True)}
     int8 = choose_int8(graph, layers, costs)
     assert [layer in int8 for layer in layers[1:]] == [True, False, True, True, False]
+
+
+def test_sensitivity_is_the_weighted_error_of_the_outputs_when_a_tensor_is_really_rounded():
+    """Two equal branches, of which one has four times the other's say in the scores, and a third that has none."""
+    g, head = Sketch(), Head(classes=2, strides=(8,))
+    stem = g.conv(g("Sub", g.image, 0.5), 3, 8, gain=4, size=8)
+    sources, mixing = [g("Tanh", stem) for _ in range(3)], weights(g, 2, 8, 1, 1)
+    parts = [g("Conv", x, mixing * gain) for x, gain in zip(sources, [1, 4, 0], strict=True)]
+    scores = g("Reshape", g("Sub", g("Add", g("Add", *parts[:2]), parts[2]), 1.0), [1, 2, -1])
+    boxes = g("Reshape", g.conv(stem, 8, 4, bias=2, gain=0), [1, 4, -1])
+    g.image.name, boxes.name, scores.name, g.graph.outputs = "images", "raw_boxes", "raw_scores", [boxes, scores]
+    boxes.dtype = scores.dtype = np.float32
+    graph = gs.import_onnx(onnx.shape_inference.infer_shapes(to_model(g.graph)))
+    sites = [Site(x.name, part.name) for x, part in zip(sources, parts, strict=True)]
+    images = g.random.random((30, 1, 3, *SIZE), np.float32)
+
+    index = np.searchsorted(SCALES, 0.02)  # Wide enough to clip nothing of a tanh.
+    measured = [costs[index] for costs in measure_sensitivity(graph, head, sites, images).values()]
+
+    run, step, expected = runner(graph, [sources[0].name]), np.float32(SCALES[index]), 0
+    for values in map(run, images):
+        x, score = values[sources[0].name][0].reshape(8, -1), 1 / (1 + np.exp(-values["raw_scores"][0]))
+        error = mixing.reshape(2, 8) @ (np.rint(x / step) * step - x)
+        expected += np.sum(score * np.maximum(1 - score, 0.25) ** 2 * error**2)
+    assert measured == pytest.approx([expected, 16 * expected, 0], rel=0.1)

@@ -4,6 +4,7 @@ from math import prod
 
 import numpy as np
 import onnx
+import onnx_graphsurgeon as gs
 import onnxruntime
 import pytest
 
@@ -11,6 +12,10 @@ import trtyolo
 from trtyolo.demo.scenes import scene
 from trtyolo.golden.boxes import iou
 from trtyolo.model.onnx_file import cpu_session, description_of
+from trtyolo.precision.network import cut_network
+from trtyolo.precision.qdq import with_fp32_scales
+from trtyolo.precision.simulate import Simulation
+from trtyolo.surgery.graph import to_model
 
 
 def nodes(graph, op):
@@ -121,3 +126,30 @@ def test_fp16_is_quantized_to_the_nearest_integer_on_a_cpu():
     model.graph.initializer.extend(onnx.numpy_helper.from_array(np.array(value), name) for name, value in given.items())
     (quantized,) = cpu_session(model).run(None, {"x": np.float16([0.4, 0.9, -0.9, 1.25])})
     assert quantized.tolist() == [1, 2, -2, 2]
+
+
+def test_the_form_with_fp32_scales_has_float_weights_and_computes_the_same(int8, frames):
+    model = onnx.load(int8)
+    other = with_fp32_scales(model)
+    onnx.checker.check_model(other, full_check=True)
+    graph = gs.import_onnx(other)
+    pairs = nodes(graph, "QuantizeLinear") + nodes(graph, "DequantizeLinear")
+    assert len(pairs) > 90 and {node.inputs[1].values.dtype.name for node in pairs} == {"float32"}
+    assert {made_by(node.inputs[0]) for node in nodes(graph, "DequantizeLinear")} == {"QuantizeLinear"}
+    feed = {"images": description_of(model, int8).images_input(frames[:1])}
+    before, after = (Simulation(to_model(cut_network(one)), "m", round_fp16=True).run(feed) for one in (model, other))
+    np.testing.assert_array_equal(before["raw_scores"], after["raw_scores"])
+
+
+def test_a_failed_build_is_tried_once_more_in_that_form(int8, rtx, tmp_path, monkeypatch, caplog):
+    scales, serialize = [], rtx.Builder.build_serialized_network
+
+    def refusing_fp16_scales(builder, network, config):
+        layers = [layer for layer in network if layer.type == rtx.LayerType.DEQUANTIZE]
+        scales.append({layer.get_input(1).dtype for layer in layers})
+        return None if rtx.float16 in scales[-1] else serialize(builder, network, config)
+
+    monkeypatch.setattr(rtx.Builder, "build_serialized_network", refusing_fp16_scales)
+    (built,) = trtyolo.build(int8, tmp_path / "int8.engine", backend="rtx", target="sm89")
+    assert scales == [{rtx.float16}, {rtx.float32}] and "Trying once more" in caplog.text
+    assert built.manifest.model == description_of(onnx.load(int8), int8) and built.path.exists()

@@ -39,6 +39,10 @@ class HeldSlot:
         self._in_use.release()
         return self._answers
 
+    def run(self, frame, settings):
+        self.start([frame], [settings])
+        return self.finish()[0]
+
 
 class HeldExecutor:
     def __init__(self):

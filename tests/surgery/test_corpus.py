@@ -23,7 +23,7 @@ DECODED_IN_FP16 = ("yolov5n", "v8_half")
 @pytest.mark.parametrize("name", MODELS)
 def test_the_converted_model_finds_what_ultralytics_does(corpus, tmp_path, name):
     trtyolo.convert(corpus_model(corpus, name), tmp_path / "out.onnx")
-    detector, compared = Detector(tmp_path / "out.onnx", "cpu"), 0
+    detector, compared = Detector(tmp_path / "out.onnx", "cpu"), []
     px, score = (1, 0.002) if name in DECODED_IN_FP16 else (0.1, 0.001)
     for image, expected in oracle(corpus, name, limit=40 if name == "yolov8n" else 10):
         # Untrained networks give many scores of exactly one, and which of those NMS keeps is not defined.
@@ -31,11 +31,21 @@ def test_the_converted_model_finds_what_ultralytics_does(corpus, tmp_path, name)
         found = detector(image)
         # The oracle's own FP16 rounding decides which side of the threshold such a score falls.
         borderline = name in DECODED_IN_FP16 and (found.confidence < 0.25 + score).any()
-        if not (tied or borderline):
+        if tied or borderline:  # Then each of its boxes must at least be among those that NMS chooses from.
+            assert_among(expected, detector(image, conf=0.24, iou=1, max_det=10**5), px, score)
+        else:
             assert not found.host_finished
             assert_same(found, expected, px, score)
-            compared += len(found)
-    assert compared
+        compared.append(sum(confidence < 1 for confidence in expected["confidence"]))
+    assert np.count_nonzero(compared) >= 2 and sum(compared) >= 20
+
+
+def assert_among(expected, found, px, score):
+    geometry = "xywhr" if "xywhr" in expected else "xyxy"
+    for box, confidence, class_id in zip(expected[geometry], expected["confidence"], expected["class_id"], strict=True):
+        alike = found[(found.class_id == class_id) & (np.abs(found.confidence - confidence) <= score)]
+        if confidence < 1:  # At exactly one, several classes of an anchor tie too.
+            assert np.abs(getattr(alike, geometry) - box).max(axis=1).min() <= px
 
 
 @pytest.mark.parametrize("name", ["yolo26n-seg", "yolov8n-pose", "yolov5n", "v8_obb", "v26_obb", "v26_pose_end2end"])

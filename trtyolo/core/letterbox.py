@@ -44,26 +44,23 @@ class Letterbox:
         out[self.top : self.top + height, self.left : self.left + width] = image
         return out
 
-    def to_image(self, points_xy: Array) -> Array:
+    def to_image(self, points_xy: Array, clip: bool = False) -> Array:
         """Points in input pixels to image pixels. The last axis is x, y, or several such pairs."""
-        offset, gain = _placement(self.top, self.left, self.resized_hw, self.image_hw, points_xy.shape)
-        return (points_xy - offset) / gain
+        offset, gain, low, high = _operands(self.top, self.left, self.resized_hw, self.image_hw, points_xy.shape)
+        points = (points_xy - offset) / gain
+        return np.minimum(np.maximum(points, low, out=points), high, out=points) if clip else points
 
     def clip(self, points_xy: Array) -> Array:
         """Points in image pixels, moved inside the image."""
-        low, high = _limits(self.image_hw, points_xy.shape)
-        return np.minimum(np.maximum(points_xy, low), high)
+        *_, low, high = _operands(self.top, self.left, self.resized_hw, self.image_hw, points_xy.shape)
+        return np.clip(points_xy, low, high)
 
 
 @lru_cache(maxsize=512)
-def _placement(top: int, left: int, resized_hw: Size, image_hw: Size, shape: tuple[int, ...]) -> tuple[Array, Array]:
-    """The offset, and input pixels per image pixel. The axes differ a little, because the sides were rounded."""
-    return _tiled(left, top, shape), _tiled(resized_hw[1] / image_hw[1], resized_hw[0] / image_hw[0], shape)
-
-
-@lru_cache(maxsize=512)
-def _limits(image_hw: Size, shape: tuple[int, ...]) -> tuple[Array, Array]:
-    return _tiled(0, 0, shape), _tiled(image_hw[1], image_hw[0], shape)
+def _operands(top: int, left: int, resized_hw: Size, image_hw: Size, shape: tuple[int, ...]) -> list[Array]:
+    """The offset, input pixels per image pixel, and the image's corners. Rounded sides give each axis its own gain."""
+    pairs = (left, top), (resized_hw[1] / image_hw[1], resized_hw[0] / image_hw[0]), (0, 0), image_hw[::-1]
+    return [_tiled(x, y, shape) for x, y in pairs]
 
 
 def _tiled(x: float, y: float, shape: tuple[int, ...]) -> Array:

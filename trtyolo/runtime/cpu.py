@@ -14,11 +14,12 @@ import onnxruntime
 from trtyolo.core.gpu import never_free
 from trtyolo.core.reporting import median, seconds
 from trtyolo.core.types import Array
+from trtyolo.detections import Detections
 from trtyolo.errors import TrtyoloError
 from trtyolo.media.dlpack import Pixels
 from trtyolo.model.description import Description
 from trtyolo.model.onnx_file import cpu_session
-from trtyolo.runtime.executor import Outcome, Settings
+from trtyolo.runtime.executor import Outcome, Settings, unwrap
 from trtyolo.runtime.postprocess import postprocess
 
 # A session's destructor joins its threads, and so would hang in a forked child, which has none of them.
@@ -47,6 +48,10 @@ class CpuSlot:
 
     def finish(self) -> list[Outcome]:
         return self.postprocess(self._infer(self.feed))
+
+    def run(self, frame: Pixels, settings: Settings) -> Detections:
+        self.start([frame], [settings])
+        return unwrap(self.finish()[0])
 
     def postprocess(self, results: dict[str, Array]) -> list[Outcome]:
         description = self._description

@@ -54,6 +54,9 @@ class Slot(Protocol):
     def finish(self) -> Sequence[Outcome]:
         """Wait for the batch that was started last. May be called again if it was interrupted."""
 
+    def run(self, frame: Pixels, settings: Settings) -> Detections:
+        """`start` and `finish` for one frame."""
+
 
 class Executor(Protocol):
     description: Description
@@ -72,3 +75,9 @@ class Executor(Protocol):
 
     def close(self) -> None:
         """Free everything. No other thread may be using it."""
+
+
+def unwrap(outcome: Outcome) -> Detections:
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome

@@ -33,7 +33,7 @@ def postprocess(
     else:
         kept = graph_rows(outputs, head, min(count, thresholds.max_det))
     protos = None
-    if head.task == "segment":
+    if head.extras.task == "segment":
         protos = outputs["protos"] if len(kept.score) else np.zeros((kept.extras.shape[1], 2, 2), np.float32)
     found = restore(kept, head, letterbox, description.class_names, protos)
     found.host_finished = on_host
@@ -42,7 +42,7 @@ def postprocess(
 
 def graph_rows(outputs: Mapping[str, Array], head: Head, count: int) -> Candidates:
     """The first rows of the `det_*` outputs, as views."""
-    name = TASK_OUTPUTS.get(head.task)
+    name = TASK_OUTPUTS.get(head.extras.task)
     extras = outputs[name][:count] if name else _NO_EXTRAS
     return Candidates(
         outputs["det_boxes"][:count], outputs["det_scores"][:count], outputs["det_classes"][:count], extras

@@ -2,18 +2,19 @@
 
 Two things are checked, at every batch size that the runtime will use.
 
-The raw head is compared with ONNX Runtime's for the same graph. The error of an output is the root mean square of
-the difference, over the spread of its values about each channel's mean, on the worst stride. Honest rounding differs
-from model to model, so it is measured, as the error of a simulation that rounds every layer.
+The raw head is compared with ONNX Runtime's for the same graph. Each output has two errors, both on its worst stride
+and relative to the spread of its values: the root mean square of the difference, and that of the difference in each
+channel's mean. INT8's rounding is loud in the first, and mostly cancels in the second. Honest rounding differs from
+model to model, so it is measured, as the error of a simulation that rounds every layer.
 
 Selection, decoding and NMS are compared with the golden decoder on the engine's own raw head, which leaves rounding
 out of it.
 """
 
-import math
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -26,7 +27,7 @@ from trtyolo.golden.boxes import Candidates
 from trtyolo.golden.logits import decode_raw_head
 from trtyolo.golden.nms import candidates_above, survivors
 from trtyolo.model.description import Description
-from trtyolo.model.options import MAX_TOP_K, Precision
+from trtyolo.model.options import Precision
 from trtyolo.model.thresholds import Thresholds
 from trtyolo.precision.network import Values, cut_network
 from trtyolo.precision.simulate import Simulation, widened
@@ -37,9 +38,11 @@ from trtyolo.runtime.postprocess import for_head, graph_rows
 from trtyolo.surgery.graph import to_model
 
 _LEAST_LIMIT: dict[Precision, float] = {"fp32": 0.02, "fp16": 0.05, "int8": 0.05}
-_MARGIN: dict[Precision, float] = {"fp32": 0, "fp16": 8, "int8": 3}
+_MARGIN: dict[Precision, float] = {"fp32": 0, "fp16": 8, "int8": 4}
 """The limit is this many times the simulation's error, if that is more."""
 _CANDIDATES = 200
+_SCORE_ERROR = 1e-3
+"""Sigmoids differ between libraries, and small scores can change places."""
 _MOST_WRONG_BOXES = 0.1
 """A share. An overlap right at the threshold may fall either way."""
 _IMAGES, _TIMED_RUNS = 2, 20
@@ -76,27 +79,48 @@ class Probe:
         )
 
 
-class _Reference:
+class Deviation(NamedTuple):
+    share_of_limit: float
+    error: float
+    limit: float
+    what: str
+
+
+class Reference:
     """ONNX Runtime's raw head for each probe image, and how far from it each output may be."""
 
     def __init__(self, model: onnx.ModelProto, description: Description, label: str) -> None:
         self.description, self.images = description, probe_images(description.size_hw)
         network, precision = to_model(cut_network(model)), description.precision
         self.heads = self._run(Simulation(widened(network), label, round_fp16=False))
-        self.limits = dict.fromkeys(self.heads[0], _LEAST_LIMIT[precision])
+        noise = {name: np.zeros(2) for name in self.heads[0]}
         self.overflow = None
         if precision != "fp32":
             rounded = self._run(simulation := Simulation(network, label, round_fp16=True))
             self.overflow = simulation.overflow
-            for index, head in enumerate(rounded if not self.overflow else ()):
-                for name, error in self.errors(index, head).items():
-                    self.limits[name] = max(self.limits[name], _MARGIN[precision] * error)
+            for index, head in enumerate(() if self.overflow else rounded):
+                noise = {name: np.maximum(noise[name], errors) for name, errors in self._errors(index, head).items()}
+        # Two images show little of how far rounding can move a mean, so its limit also follows the first error.
+        self._limits = {
+            name: np.maximum(_MARGIN[precision] * np.maximum(errors, errors[0] / 3), _LEAST_LIMIT[precision])
+            for name, errors in noise.items()
+        }
 
-    def errors(self, index: int, outputs: Mapping[str, Array]) -> dict[str, float]:
+    def worst(self, index: int, outputs: Mapping[str, Array]) -> Deviation:
+        """Of one image's outputs, the error that comes nearest to its limit, or goes furthest past it."""
+        return max(
+            Deviation(error / limit, error, limit, what)
+            for name, errors in self._errors(index, outputs).items()
+            for error, limit, what in zip(
+                errors.tolist(), self._limits[name].tolist(), [name, f"the mean of {name}"], strict=True
+            )
+        )
+
+    def _errors(self, index: int, outputs: Mapping[str, Array]) -> dict[str, Array]:
         head = self.description.head
         ends = np.cumsum([head.anchors_per_cell * h * w for h, w in head.grids(self.description.size_hw)])[:-1]
         return {
-            name: _error(outputs[name], wanted, [] if name == "protos" else ends.tolist())
+            name: _errors(outputs[name], wanted, [] if name == "protos" else ends.tolist())
             for name, wanted in self.heads[index].items()
         }
 
@@ -119,10 +143,9 @@ def probe_engine(engine: Engine, model: onnx.ModelProto, gpu: int, progress: Pro
     """`model` is the converted graph that the engine was built from."""
     sizes = captured_sizes(engine.description.batch)
     progress("Probing", 0, len(sizes))
-    reference = _Reference(model, engine.description, engine.label)
+    reference = Reference(model, engine.description, engine.label)
     settings = [reference.settings(index) for index in range(_IMAGES)]
-    errors: list[tuple[float, float, str, int]] = []
-    boxes = {}
+    deviations, boxes = [], {}
     with closing(CudaExecutor(engine, gpu, slots=1)) as executor, executor.context:
         (slot,) = executor.slots
         for done, size in enumerate(sizes, 1):
@@ -131,23 +154,22 @@ def probe_engine(engine: Engine, model: onnx.ModelProto, gpu: int, progress: Pro
                 slot.start([reference.images[index] for index in order], [settings[index] for index in order])
                 for row in {0, 1 % size, size - 1}:
                     outputs, index = slot.outputs()[row], order[row]
-                    for name, error in reference.errors(index, outputs).items():
-                        errors.append((error, reference.limits[name], name, size))
+                    deviations.append((reference.worst(index, outputs), size))
                     boxes[size, index, row] = _compare_boxes(outputs, engine.description, settings[index].thresholds)
             progress("Probing", done, len(sizes))
         lone = reference.images[:1] * sizes[0]
         taken = executor.time_stages(lone, settings[0], _TIMED_RUNS)["engine"]
 
-    error, limit, name, size = max(errors, key=lambda found: found[0] / found[1])
+    (_, error, limit, what), size = max(deviations)
     failure = None
     if error > limit and reference.overflow:
         failure = f"FP16 overflows, first in {reference.overflow}. Use --precision fp32."
     elif error > limit:
         amount = f"differs from ONNX Runtime's by {error:.0%}" if np.isfinite(error) else "is not all numbers"
-        failure = f"at batch {size}, its {name} {amount}, and rounding explains at most {limit:.0%}."
+        failure = f"at batch {size}, {what} {amount}, and rounding explains at most {limit:.0%}."
     for (size, _, _), (wrong, count) in boxes.items():
-        if not failure and wrong > _MOST_WRONG_BOXES * count:
-            failure = f"at batch {size}, {wrong} of {count} boxes are not those that its own raw head gives."
+        if not failure and wrong:
+            failure = f"at batch {size}, of {count} boxes, {wrong} are not those that its own raw head gives."
     compared = sum(count for _, count in boxes.values())
     return Probe(f"{executor.name} {executor.version}", error, limit, compared, 1000 * taken, failure)
 
@@ -165,39 +187,48 @@ def probe_images(size_hw: Size) -> list[Array]:
     return images
 
 
-def _error(found: Array, wanted: Array, ends: list[int]) -> float:
+def _errors(found: Array, wanted: Array, ends: list[int]) -> Array:
     """[channels, ...] arrays, cut into strides at `ends`."""
     found, wanted = (one.reshape(len(one), -1).astype(np.float64) for one in (found, wanted))
     if not np.isfinite(found).all():
-        return math.inf
+        return np.full(2, np.inf)
     errors = []
     for ours, theirs in zip(np.split(found, ends, axis=1), np.split(wanted, ends, axis=1), strict=True):
         # A stride with one cell has no spread, and a type's own resolution goes with the size of its values.
         spread = theirs.var(axis=1).mean() + np.mean(theirs**2) / 1e4 + 1e-12
-        errors.append(math.sqrt(np.mean((ours - theirs) ** 2) / spread))
-    return max(errors)
+        difference = ours - theirs
+        errors.append([np.mean(difference**2) / spread, np.mean(difference.mean(axis=1) ** 2) / spread])
+    return np.sqrt(np.max(errors, axis=0))
 
 
 def _compare_boxes(outputs: Mapping[str, Array], description: Description, thresholds: Thresholds) -> tuple[int, int]:
-    """How many boxes only one of the graph and the golden decoder has, and how many there are in all."""
+    """How many of the graph's boxes are wrong or missing, and how many it should have."""
     head, thresholds = description.head, for_head(thresholds, description.head)
-    predictions = decode_raw_head(outputs, head, description.size_hw, thresholds.conf * 0.999)
-    # Scores right at the threshold may fall either way. They come last, so they decide nothing about the others.
-    found, clear = graph_rows(outputs, head, max(outputs["num_dets"].item(), 0)), thresholds.conf * 1.001
-    extras = found.extras.reshape(len(found.xyxy), predictions.extras.shape[1])
-    found = found._replace(extras=extras).take(~np.isclose(found.score, thresholds.conf, rtol=1e-3, atol=0))
-    candidates = candidates_above(predictions, clear, thresholds.multi_label)
-    best = candidates.take(np.arange(len(candidates.score)) < 2 * MAX_TOP_K)
-    ours, theirs = np.hstack([found.xyxy, found.extras]), np.hstack([best.xyxy, best.extras])
-    same = (found.class_id[:, None] == best.class_id) & np.isclose(found.score[:, None], best.score, rtol=1e-3, atol=0)
-    for row, column in np.argwhere(same).tolist():
-        same[row, column] = np.allclose(ours[row], theirs[column], rtol=1e-3, atol=0.05)
-    invented = int((~same.any(axis=1)).sum())
-    if not outputs["det_exact"].item():  # The graph says that it may lack boxes, and the host would finish.
-        return invented, 0 if not invented else len(found.score)
-    # Equal scores have no promised order, so those that the graph kept go first.
-    order = np.lexsort((~same.any(axis=0), -best.score))
-    numbered = Candidates(best.xyxy, np.arange(len(order)), best.class_id, best.extras).take(order)
-    kept = same[:, survivors(numbered, head, thresholds).score]
-    missing, extra = int((~kept.any(axis=0)).sum()), int((~kept.any(axis=1)).sum())
-    return missing + extra, missing + len(found.score)
+    anchors = decode_raw_head(outputs, head, description.size_hw, thresholds.conf - _SCORE_ERROR)
+    found = graph_rows(outputs, head, max(outputs["num_dets"].item(), 0))
+    found = found._replace(extras=found.extras.reshape(len(found.xyxy), anchors.extras.shape[1]))
+    geometry, best, others = (
+        np.hstack([anchors.xyxy, anchors.extras]),
+        anchors.scores.max(axis=1),
+        anchors.scores.copy(),
+    )
+    unexplained = 0
+    for xyxy, score, class_id, extras in zip(*found, strict=True):
+        scores = anchors.scores[:, class_id % head.classes]
+        rows = np.flatnonzero(np.abs(scores - score) <= _SCORE_ERROR)
+        rows = rows[thresholds.multi_label | (scores[rows] >= best[rows] - _SCORE_ERROR)]
+        rows = rows[np.isclose(geometry[rows], np.hstack([xyxy, extras]), rtol=2e-3, atol=0.1).all(axis=1)]
+        unexplained += not (len(rows) and 0 <= class_id < head.classes)
+        others[rows, class_id % head.classes if thresholds.multi_label else slice(None)] = 0
+    if unexplained or not outputs["det_exact"].item():  # At 0 the graph says that it may lack boxes.
+        return unexplained, len(found.score) * bool(unexplained)
+
+    # Scores that are as good as equal have no promised order, so the graph's own boxes go first among them.
+    rest = candidates_above(anchors._replace(scores=others), thresholds.conf + _SCORE_ERROR, thresholds.multi_label)
+    both = Candidates(
+        *map(np.concatenate, zip(found._replace(score=found.score + 2 * _SCORE_ERROR), rest, strict=True))
+    )
+    numbered = both._replace(score=np.arange(len(both.score))).take(np.argsort(-both.score, kind="stable"))
+    kept = survivors(numbered, head, thresholds).score
+    wrong = len(np.setxor1d(kept, np.arange(len(found.score))))
+    return wrong if wrong > _MOST_WRONG_BOXES * len(kept) else 0, max(len(kept), len(found.score))

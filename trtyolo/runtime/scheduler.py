@@ -5,6 +5,7 @@ queue up, and the first slot to come free takes them all. There is no thread her
 finished takes a turn at a slot and does the work, for the other frames of that batch too.
 """
 
+import itertools
 import os
 import threading
 from collections.abc import Callable
@@ -20,9 +21,15 @@ from trtyolo.errors import TrtyoloError
 from trtyolo.media.dlpack import DeviceFrame, Pixels, gpu_of
 from trtyolo.media.images import load_image
 from trtyolo.media.sources import is_url
-from trtyolo.runtime.executor import Executor, Outcome, Settings, Slot
+from trtyolo.model.thresholds import Thresholds
+from trtyolo.runtime.executor import Executor, Outcome, Settings, Slot, unwrap
 
 CLOSED = "This Detector is closed. Make a new one."
+
+_process = os.getpid()
+"""Kept here, since asking is a system call for every frame."""
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: globals().update(_process=os.getpid()))
 
 
 class Request:
@@ -36,13 +43,19 @@ class Request:
         self.outcome: Outcome | None = None
 
 
+_FINISHED = Request(None, Settings(Thresholds(), {}))
+"""Holds the lane of a plain call, whose result goes straight to its caller."""
+_FINISHED.outcome = TrtyoloError(CLOSED)
+
+
 class _Lane:
     """A slot, the batch in it, and the thread whose turn it is."""
 
     __slots__ = ("batch", "owner", "running", "slot")
 
     def __init__(self, slot: Slot) -> None:
-        self.slot, self.owner, self.running = slot, 0, False
+        self.slot, self.owner, self.running = slot, 0, 0
+        """`running` is 0, or the batch's place in the order of starts."""
         self.batch: list[Request] = []
 
 
@@ -51,9 +64,9 @@ class Scheduler:
         self._executor, self._max_batch = executor, executor.description.batch.largest
         self.capacity = (len(executor.slots) + 1) * self._max_batch
         """The frames that keep every slot busy and the next batch full."""
-        self.closed, self._process = False, os.getpid()
+        self.closed, self._process = False, _process
         self._lanes = [_Lane(slot) for slot in executor.slots]
-        """Busy ones are oldest first. Free ones are newest first, since their buffers may still be cached."""
+        self._starts = itertools.count(1)
         self._queue: list[Request] = []
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
@@ -76,10 +89,23 @@ class Scheduler:
             self._inside.remove(thread)
 
     def run(self, picture: Any, settings: Settings) -> Detections:
+        """With a slot free and nothing queued, which is the usual case, the frame needs no request."""
         self.require_open()
-        request = Request(self.pixels(picture), settings)
-        if not self._turn(self._claim_free, request, finish=True):
-            self._queue.append(request)
+        frame, thread, lane = self.pixels(picture), self._caller(), None
+        try:
+            self._inside.append(thread)
+            with self._lock:
+                if lane := self._claim_free(_FINISHED):
+                    lane.owner = thread
+            if lane:
+                return lane.slot.run(frame, settings)
+        finally:
+            try:
+                if lane:
+                    self._release(lane)
+            finally:
+                self._inside.remove(thread)
+        self._queue.append(request := Request(frame, settings))
         return self.result(request)
 
     def add(self, frame: Pixels, settings: Settings, *, borrowed: bool, more_follow: bool = False) -> Request:
@@ -115,10 +141,7 @@ class Scheduler:
         return request
 
     def result(self, request: Request) -> Detections:
-        outcome = request.outcome if request.outcome is not None else self._wait(request)
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
+        return unwrap(request.outcome if request.outcome is not None else self._wait(request))
 
     def close(self) -> None:
         """Finish every frame that was added, then free the executor."""
@@ -137,10 +160,10 @@ class Scheduler:
         return get_ident() in self._inside
 
     def forked(self) -> bool:
-        return self._process != os.getpid()
+        return self._process != _process
 
     def require_open(self) -> None:
-        if self.closed or self._process != os.getpid():
+        if self.closed or self._process != _process:
             self._refuse_if_forked()
             raise TrtyoloError(CLOSED)
 
@@ -154,34 +177,39 @@ class Scheduler:
     def _wait(self, request: Request) -> Outcome:
         self._refuse_if_forked()
         while request.outcome is None:
-            self._turn(self._claim_next, request, finish=True)
+            self._turn(self._claim_next, request)
         return request.outcome
 
-    def _turn(self, claim: Callable[[Any], _Lane | None], request: Request | None, finish: bool = False) -> bool:
-        """Claim a lane, then start its batch or finish it. With `finish`, both, if `request` is all that is left."""
-        thread, lane = get_ident(), None
-        if thread in self._inside:
-            raise TrtyoloError("A signal handler interrupted a call of this Detector, so it may only close it.")
+    def _turn(self, claim: Callable[[Any], _Lane | None], request: Request | None) -> bool:
+        """Claim a lane, then start its batch or finish it."""
+        thread, lane = self._caller(), None
         try:
             self._inside.append(thread)
             with self._lock:
-                if (lane := claim(request)) is None:
+                if not (lane := claim(request)):
                     return False
                 lane.owner = thread
-            if lane.running or (self._start(lane) and finish and not self._queue and request in lane.batch):
+            if lane.running:
                 self._finish(lane)
+            else:
+                self._start(lane)
             return True
         finally:
             try:
-                if lane is not None:
+                if lane:
                     self._release(lane)
             finally:
                 self._inside.remove(thread)
 
+    def _caller(self) -> int:
+        if (thread := get_ident()) in self._inside:
+            raise TrtyoloError("A signal handler interrupted a call of this Detector, so it may only close it.")
+        return thread
+
     # The claims are made under the lock. Each gives a lane that has a batch and no owner.
 
     def _claim_free(self, request: Request) -> _Lane | None:
-        """For a new request alone, if it need not queue."""
+        """For a new request alone, if it need not queue. The first lane's buffers are the likeliest to be cached."""
         if not self._queue:
             for lane in self._lanes:
                 if not lane.batch:
@@ -196,12 +224,16 @@ class Scheduler:
         if request is not None and not self._lanes:  # It was added as another thread closed.
             request.outcome = TrtyoloError(CLOSED)
             return None
-        if self._queue and (free := next((lane for lane in self._lanes if not lane.batch), None)):
-            free.batch = self._queue[: 1 if self._queue[0].alone else self._max_batch]
-            del self._queue[: len(free.batch)]
-            return free
-        running = [lane for lane in self._lanes if request in lane.batch] or self._lanes
-        if oldest := next((lane for lane in running if lane.batch and self._is_unowned(lane)), None):
+        oldest = None
+        for lane in self._lanes:
+            if self._queue and not lane.batch:
+                lane.batch = self._queue[: 1 if self._queue[0].alone else self._max_batch]
+                del self._queue[: len(lane.batch)]
+                return lane
+            mine = request is None or not request.started or request in lane.batch
+            if lane.batch and mine and self._is_unowned(lane) and (oldest is None or lane.running < oldest.running):
+                oldest = lane
+        if oldest:
             return oldest
         self._waiters += 1
         try:
@@ -212,7 +244,7 @@ class Scheduler:
 
     def _is_unowned(self, lane: _Lane) -> bool:
         """Ctrl-C can land on the way into `_release`, and leave the name of a thread whose turn is over."""
-        return lane.owner == get_ident() or lane.owner not in self._inside
+        return lane.owner not in self._inside or lane.owner == get_ident()
 
     def _claim_or_free_executor(self, _: None) -> _Lane | None:
         if self._lanes and (self._queue or any(lane.batch for lane in self._lanes)):
@@ -223,7 +255,7 @@ class Scheduler:
             self._executor.close()
         return None
 
-    def _start(self, lane: _Lane) -> bool:
+    def _start(self, lane: _Lane) -> None:
         batch = lane.batch
         try:
             for request in batch:
@@ -233,11 +265,10 @@ class Scheduler:
         except Exception as error:
             for request in batch:  # The failure belongs only to the frames that also fail alone.
                 request.alone, request.outcome = True, error if len(batch) == 1 else None
-            return False
-        lane.running = True
+            return
+        lane.running = next(self._starts)
         for request in batch:
             request.started, request.picture = True, None
-        return True
 
     def _finish(self, lane: _Lane) -> None:
         """A failure belongs to the frames that it hit, not to the thread whose turn it was."""
@@ -252,13 +283,9 @@ class Scheduler:
         """After Ctrl-C too, which must lose nobody else's frame."""
         with self._lock:
             if lane.batch[-1].outcome is not None:
-                lane.batch, lane.running = [], False
-                if lane is not self._lanes[0]:
-                    self._lanes.sort(key=lambda other: other is not lane)
+                lane.batch, lane.running = [], 0
             elif not lane.running:
                 self._queue[:0], lane.batch = lane.batch, []
-            else:
-                self._lanes.sort(key=lambda other: other is lane)
             lane.owner = 0
             if self._waiters:
                 self._changed.notify_all()

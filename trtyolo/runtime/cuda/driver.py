@@ -147,7 +147,7 @@ class CudaGraph:
 
     def __init__(self, enqueue: Callable[[], None], stream: Any) -> None:
         self._cuda = cuda = bindings("driver")
-        self._stream = cuda.CUstream(stream.handle)
+        self._launch, self._stream = cuda.cuGraphLaunch, cuda.CUstream(stream.handle)
         # In the default mode, an allocation on any other thread would fail and spoil the capture.
         mode = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         with _one_capture, _no_garbage_collection():
@@ -166,7 +166,8 @@ class CudaGraph:
             cuda.cuGraphDestroy(recording)
 
     def launch(self) -> None:
-        checked(self._cuda.cuGraphLaunch(self._executable, self._stream))
+        if (returned := self._launch(self._executable, self._stream))[0]:
+            checked(returned)
 
     def close(self) -> None:
         self._cuda.cuGraphExecDestroy(self._executable)

@@ -16,6 +16,7 @@ import numpy as np
 
 from trtyolo.core.reporting import median, seconds
 from trtyolo.core.types import Array
+from trtyolo.detections import Detections
 from trtyolo.errors import TrtyoloError
 from trtyolo.media.dlpack import Pixels
 from trtyolo.model.description import Description
@@ -116,6 +117,12 @@ class CudaSlot:
                 except Exception as error:
                     outcomes.append(as_ours(error))
         return outcomes
+
+    def run(self, frame: Pixels, settings: Settings) -> Detections:
+        with self._context:
+            self._enqueue((frame,), (settings,), launch := self._by_count[1])
+            self._wait()
+            return self._postprocess(settings.thresholds, self._letterboxes[0], launch.outputs[0])
 
     def outputs(self) -> Sequence[Mapping[str, Array]]:
         """In place of `finish`: each image's outputs as the graph gave them. Read them with the context current."""

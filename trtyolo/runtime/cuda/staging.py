@@ -27,8 +27,8 @@ class Placement(NamedTuple):
 
     rgb: bool
     """The frame is a `[..., ::-1]` view. NumPy copies those bytewise, so the kernel swaps the channels."""
-    rows: Array | None
-    """The rows to copy, unless all are."""
+    rows: Array | slice
+    """The rows to copy."""
     pinned: Array
     address: int
 
@@ -60,7 +60,9 @@ class Staging:
         self, frames: Sequence[Pixels], settings: Sequence[Settings], batch: int, stream: Any
     ) -> list[Letterbox]:
         """Queues `frames`, and blank images up to `batch`. Has finished reading host frames when it returns."""
-        signature = (batch, *settings, *[(type(frame), frame.shape, frame.strides) for frame in frames])
+        signature: list[object] = [batch, *settings]
+        for frame in frames:
+            signature += type(frame), frame.shape, frame.strides
         if signature != self._placed_for:
             self._placed_for = None
             self._place(frames)
@@ -111,13 +113,13 @@ class Staging:
             pinned = np.ndarray((len(rows), *frame.shape[1:]), np.uint8, self._pixels.host, offset)
             pitch, column_step = pinned.strides[0], 3
         self._sources[index] = (address + 2 * rgb, (pitch, column_step, -1 if rgb else 1), taps)
-        self.placements.append(Placement(rgb, rows if len(rows) < len(frame) else None, pinned, address))
+        self.placements.append(Placement(rgb, _as_slice(rows), pinned, address))
 
     def _place_borrowed(self, index: int, frame: DeviceFrame, letterbox: Letterbox) -> None:
         self._sources[index] = (frame.address, frame.strides, sampling(letterbox, every_row=True).taps)
         offset = index * self._sources.itemsize
         pointer = np.ndarray(1, np.uint64, self._control.host, self._sources_offset + offset)
-        self.placements.append(Placement(False, None, pointer, self.sources_address + offset))
+        self.placements.append(Placement(False, slice(0), pointer, self.sources_address + offset))
 
     def _reserve(self, nbytes: int) -> None:
         if nbytes > (capacity := len(self._pixels.host)):
@@ -130,15 +132,19 @@ def _staged_bytes(letterbox: Letterbox) -> int:
     return aligned(len(sampling(letterbox).rows) * letterbox.image_hw[1] * 3)
 
 
-def _copy_rows(frame: Array, rows: Array | None, out: Array) -> None:
-    if rows is None:
-        out[...] = frame
-    elif out.dtype == WORD:
+def _as_slice(rows: Array) -> Array | slice:
+    """Evenly spaced rows, as all are or those of 1080p, are copied faster through a view."""
+    steps = np.unique(np.diff(rows)).tolist() or [1]
+    return slice(int(rows[0]), int(rows[-1]) + 1, steps[0]) if len(steps) == 1 else rows
+
+
+def _copy_rows(frame: Array, rows: Array | slice, out: Array) -> None:
+    if out.itemsize == WORD.itemsize:
         out[...] = pairs_of(frame, out.shape)
-    elif frame.flags.c_contiguous:
+    elif not isinstance(rows, slice) and frame.flags.c_contiguous:
         frame.take(rows, axis=0, out=out, mode="clip")  # The default mode goes through a second buffer.
     else:
-        out[...] = frame[rows]  # `take` would first copy the whole frame.
+        out[...] = frame[rows]  # `take` would first copy a frame that is not contiguous.
 
 
 class DeviceInput:
