@@ -28,18 +28,17 @@ import onnx
 import trtyolo
 from trtyolo.core.letterbox import PAD, Letterbox
 from trtyolo.core.reporting import as_text, median, seconds
+from trtyolo.engine.backend import choose_toolchain
 from trtyolo.engine.builder import build_engine
-from trtyolo.engine.targets import choose_toolchain
 from trtyolo.golden.boxes import iou
 from trtyolo.model.onnx_file import describe, description_of, load_model
 from trtyolo.model.options import BuilderOptions
 from trtyolo.model.thresholds import CONF, IOU, MAX_DET
 from trtyolo.precision.fp16 import to_fp16
 from trtyolo.runtime.cuda.driver import CudaGraph, device_seconds, new_stream, on_device, pycuda
-from trtyolo.runtime.cuda.kernel import LetterboxKernel
+from trtyolo.runtime.cuda.kernel import LetterboxKernel, sampling, source_dtype
 from trtyolo.runtime.cuda.memory import BufferLayout, HostDeviceBuffer
 from trtyolo.runtime.cuda.network import Network
-from trtyolo.runtime.cuda.taps import sampling, source_dtype
 from trtyolo.workflows.bench import SIZES_WH, Latency, hardware, sample_pictures, throughput, turns
 
 OURS, HOST, DEVICE = "trtyolo", "(a) host letterbox and NMS", "(b) whole frame, GPU NMS"

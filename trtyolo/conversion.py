@@ -9,9 +9,9 @@ import onnx
 from trtyolo.core.files import refuse_overwrite
 from trtyolo.core.reporting import Progress, silent
 from trtyolo.core.types import PathLike
+from trtyolo.engine.backend import Toolchain
 from trtyolo.engine.builder import build_engine
 from trtyolo.engine.files import Engine
-from trtyolo.engine.targets import Toolchain
 from trtyolo.errors import TrtyoloError, check_choice
 from trtyolo.families.check_model import check_model
 from trtyolo.families.export import read_export

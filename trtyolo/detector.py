@@ -16,9 +16,8 @@ from trtyolo.core.gpu import choose_device, describe_device
 from trtyolo.core.reporting import Progress, silent
 from trtyolo.core.types import PATH_TYPES, PathLike
 from trtyolo.detections import Detections
-from trtyolo.engine.backend import full_log
+from trtyolo.engine.backend import choose_toolchain, full_log
 from trtyolo.engine.files import Engine, is_engine, load_engine, refuse_options
-from trtyolo.engine.targets import choose_toolchain
 from trtyolo.errors import ParityError, TrtyoloError, check_count
 from trtyolo.media.dlpack import DeviceFrame
 from trtyolo.media.frames import read_frames

@@ -15,7 +15,7 @@ import trtyolo
 from tests.exports import anchor_based, anchor_free
 from trtyolo import Detector
 from trtyolo.cli import run
-from trtyolo.deploy.triton_config import plan_config
+from trtyolo.deploy.triton_repository import plan_config
 from trtyolo.model.onnx_file import description_of
 
 messages = pytest.importorskip("tritonclient.grpc.model_config_pb2", reason="needs the interop extra")

@@ -11,9 +11,9 @@ import pytest
 import trtyolo
 from tests.conftest import ROOT
 from trtyolo.demo import MODEL
+from trtyolo.engine.backend import Toolchain
 from trtyolo.engine.cache import cached_engine, timing_cache
 from trtyolo.engine.files import Engine, Manifest
-from trtyolo.engine.targets import Toolchain
 from trtyolo.model.onnx_file import description_of
 from trtyolo.model.options import BuilderOptions
 

@@ -13,9 +13,8 @@ import trtyolo
 from trtyolo import TrtyoloError, install
 from trtyolo.core import gpu
 from trtyolo.demo import MODEL
-from trtyolo.engine.backend import load_backend, logger_of
+from trtyolo.engine.backend import Toolchain, load_backend, logger_of
 from trtyolo.engine.builder import build_engine
-from trtyolo.engine.targets import Toolchain
 from trtyolo.model.onnx_file import description_of, load_model
 from trtyolo.model.options import BuilderOptions
 

@@ -18,7 +18,7 @@ from trtyolo.model.options import BuildOptions
 
 @pytest.fixture(autouse=True)
 def no_gpu(monkeypatch, tmp_path):
-    monkeypatch.setattr("trtyolo.engine.targets.gpu_count", lambda: 0)
+    monkeypatch.setattr("trtyolo.engine.backend.gpu_count", lambda: 0)
     monkeypatch.chdir(tmp_path)
 
 

@@ -5,10 +5,9 @@ import onnx
 from tests.simulated import tensorrt_double
 from trtyolo import TrtyoloError
 from trtyolo.core.gpu import describe_device
-from trtyolo.engine.backend import TITLES, installed_backends
+from trtyolo.engine.backend import TITLES, choose_toolchain, installed_backends
 from trtyolo.engine.builder import build_engine
 from trtyolo.engine.files import Engine
-from trtyolo.engine.targets import choose_toolchain
 from trtyolo.model.onnx_file import description_of
 from trtyolo.model.options import BuilderOptions
 from trtyolo.runtime.cuda.driver import on_device

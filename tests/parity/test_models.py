@@ -13,7 +13,7 @@ from tests import exports
 from tests.parity.faults import Editor
 from trtyolo import TrtyoloError
 from trtyolo.demo import MODEL
-from trtyolo.precision.simulate import Simulation
+from trtyolo.precision.network import Simulation
 from trtyolo.surgery.graph import reroute
 
 SKETCHES = {

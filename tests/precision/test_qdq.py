@@ -12,9 +12,8 @@ import trtyolo
 from trtyolo.demo.scenes import scene
 from trtyolo.golden.boxes import iou
 from trtyolo.model.onnx_file import cpu_session, description_of
-from trtyolo.precision.network import cut_network
+from trtyolo.precision.network import Simulation, cut_network
 from trtyolo.precision.qdq import with_fp32_scales
-from trtyolo.precision.simulate import Simulation
 from trtyolo.surgery.graph import to_model
 
 

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
-from trtyolo.cli import bench, build, convert, demo, doctor, inspect, predict, triton, verify
+from trtyolo.cli import bench, convert, demo, doctor, inspect, predict, triton, verify
 from trtyolo.cli.console import complain
 from trtyolo.errors import TrtyoloError
 
@@ -24,7 +24,7 @@ _COMMANDS: list[Callable[..., int | None]] = [
     doctor.doctor,
     inspect.inspect,
     convert.convert,
-    build.build,
+    convert.build,
     predict.predict,
     verify.verify,
     bench.bench,

@@ -1,4 +1,4 @@
-"""`trtyolo convert`, and the words that other commands share with it."""
+"""`trtyolo convert` and `trtyolo build`, and the words that other commands share with them."""
 
 from pathlib import Path
 from typing import Any
@@ -7,11 +7,10 @@ import trtyolo
 from trtyolo.cli.console import progress_bars, say
 from trtyolo.cli.flags import Output, with_flags
 from trtyolo.core.files import output_path
-from trtyolo.engine.backend import TITLES
-from trtyolo.engine.files import Manifest
-from trtyolo.engine.targets import spelled_out
+from trtyolo.engine.backend import TITLES, spelled_out
+from trtyolo.engine.files import Manifest, manifest_path
 from trtyolo.model.description import Description
-from trtyolo.model.options import Options, Precision
+from trtyolo.model.options import BuildOptions, Options, Precision
 
 
 @with_flags(Options)
@@ -48,3 +47,30 @@ def summary(description: Description) -> str:
     height, width = description.size_hw
     nms = "no NMS needed" if description.head.nms_free else f"{description.nms} NMS"
     return f"{description.head.task}, {description.precision}, {height}x{width}, batch {batch}, {nms}"
+
+
+@with_flags(BuildOptions)
+def build(model: Path, /, *, output: Output = None, recipe: str | None = None, **options: Any) -> int:
+    """Build TensorRT engines, converting the model first if it is a stock export.
+
+    Args:
+        model: A stock or converted ONNX model.
+        output: The engine, or a folder for it. By default NAME.engine in the current folder.
+        recipe: A TOML file, or jetson-orin, t4, l4, a100, h100 or rtx. Flags override it.
+    """
+    from trtyolo.workflows.build import build_each
+
+    status = 0
+    with progress_bars() as progress:
+        for built in build_each(model, output, recipe=recipe, progress=progress, **options):
+            if built.written:
+                say(f"Wrote {built.path} and {manifest_path(built.path).name}: {summary(built.manifest.model)}.")
+                say_quantization(built.manifest.model)
+                say(f"Built by {builder(built.manifest)}.")
+            for check in built.probe, built.parity:
+                if check is not None:
+                    say(str(check))
+            if not built.written:
+                say(f"{built.path} was not written.")
+                status = 1
+    return status

@@ -1,6 +1,8 @@
-"""Reading and writing files, with errors that users can act on."""
+"""Reading and writing files and cache entries, with errors that users can act on."""
 
+import hashlib
 import json
+import logging
 import os
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -10,6 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import msgspec
+from platformdirs import user_cache_path
 
 from trtyolo.core.types import PathLike
 from trtyolo.errors import TrtyoloError
@@ -116,3 +119,32 @@ def read_stored(
         return msgspec.convert(migrate(msgspec.json.decode(text)), kind)
     except (msgspec.MsgspecError, UnicodeError) as error:
         raise TrtyoloError(f"{source} is damaged ({error}). {cure}") from None
+
+
+def cache_dir() -> Path:
+    """`TRTYOLO_CACHE`, or else the user's own cache folder. It need not exist yet, and is safe to delete."""
+    return Path(os.environ.get("TRTYOLO_CACHE") or user_cache_path("trtyolo")).expanduser()
+
+
+def read_entry(entry: Path) -> bytes | None:
+    """None if the entry is missing or damaged. On disk it is a SHA-256 of its name and contents, then the contents."""
+    try:
+        stored = entry.read_bytes()
+    except OSError:
+        return None
+    return stored[32:] if stored[:32] == _checksum(entry, stored[32:]) else None
+
+
+def write_entry(entry: Path, contents: bytes) -> None:
+    """A full or read-only disk costs time in the next run, and nothing else."""
+    try:
+        with atomic_write(entry) as file:
+            file.writelines([_checksum(entry, contents), contents])
+    except TrtyoloError:
+        logging.getLogger("trtyolo").warning(
+            "Nothing was cached, since %s cannot be written. Set TRTYOLO_CACHE to a folder that can.", entry
+        )
+
+
+def _checksum(entry: Path, contents: bytes) -> bytes:
+    return hashlib.sha256(entry.name.encode() + contents).digest()

@@ -13,8 +13,10 @@ PAD = 114
 """The grey that YOLO models are trained to ignore."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Letterbox:
+    """Hashed by identity, which is quick: `fit` gives the same object for the same sizes."""
+
     image_hw: Size
     input_hw: Size
     resized_hw: Size
@@ -46,20 +48,21 @@ class Letterbox:
 
     def to_image(self, points_xy: Array, clip: bool = False) -> Array:
         """Points in input pixels to image pixels. The last axis is x, y, or several such pairs."""
-        offset, gain, low, high = _operands(self.top, self.left, self.resized_hw, self.image_hw, points_xy.shape)
+        offset, gain, low, high = _operands(self, points_xy.shape)
         points = (points_xy - offset) / gain
         return np.minimum(np.maximum(points, low, out=points), high, out=points) if clip else points
 
     def clip(self, points_xy: Array) -> Array:
         """Points in image pixels, moved inside the image."""
-        *_, low, high = _operands(self.top, self.left, self.resized_hw, self.image_hw, points_xy.shape)
+        *_, low, high = _operands(self, points_xy.shape)
         return np.clip(points_xy, low, high)
 
 
 @lru_cache(maxsize=512)
-def _operands(top: int, left: int, resized_hw: Size, image_hw: Size, shape: tuple[int, ...]) -> list[Array]:
+def _operands(box: Letterbox, shape: tuple[int, ...]) -> list[Array]:
     """The offset, input pixels per image pixel, and the image's corners. Rounded sides give each axis its own gain."""
-    pairs = (left, top), (resized_hw[1] / image_hw[1], resized_hw[0] / image_hw[0]), (0, 0), image_hw[::-1]
+    height, width = box.image_hw
+    pairs = (box.left, box.top), (box.resized_hw[1] / width, box.resized_hw[0] / height), (0, 0), (width, height)
     return [_tiled(x, y, shape) for x, y in pairs]
 
 

@@ -10,10 +10,9 @@ import onnx
 from trtyolo.core.extras import install_command
 from trtyolo.core.gpu import jetson_release
 from trtyolo.core.reporting import Progress, silent
-from trtyolo.engine.backend import TITLES, held_interruptions, logger_of, start
+from trtyolo.engine.backend import TITLES, Toolchain, held_interruptions, logger_of, rtx_targets, spelled_out, start
 from trtyolo.engine.cache import timing_cache
 from trtyolo.engine.files import Engine, Manifest, network_name
-from trtyolo.engine.targets import Toolchain, rtx_targets, spelled_out
 from trtyolo.errors import TrtyoloError
 from trtyolo.model.description import Description
 from trtyolo.model.options import Batch, BuilderOptions

@@ -12,9 +12,9 @@ import msgspec
 import onnx
 from filelock import FileLock
 
-from trtyolo.core.cache import cache_dir, read_entry, write_entry
+from trtyolo.core.files import cache_dir, read_entry, write_entry
+from trtyolo.engine.backend import Toolchain
 from trtyolo.engine.files import Engine
-from trtyolo.engine.targets import Toolchain
 from trtyolo.model.options import BuilderOptions
 
 FORMATS = {"engines": 2, "timings": 1}

@@ -16,8 +16,7 @@ from trtyolo.families.read_head import read_head
 from trtyolo.families.trace import Trace, trace_head
 from trtyolo.model.description import Description
 from trtyolo.model.head import Head
-from trtyolo.model.metadata import class_names, exported_size
-from trtyolo.model.onnx_file import describe, metadata
+from trtyolo.model.onnx_file import class_names, describe, exported_size, metadata
 from trtyolo.model.options import MAX_BATCH, MAX_SIDE, Batch, ExportOptions, GraphOptions
 from trtyolo.model.thresholds import MAX_DET
 from trtyolo.surgery.graph import Graph, Node, UnknownGraph, constant, to_model

@@ -4,8 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from trtyolo.core.types import Size
-from trtyolo.surgery.graph import Graph, Node, Tensor, producer
-from trtyolo.surgery.shapes import is_static
+from trtyolo.surgery.graph import Graph, Node, Tensor, is_static, producer
 
 _SELECTING = {"TopK", "ArgMax", "ReduceMax", "NonZero", "NonMaxSuppression"}
 _REARRANGING = {"Reshape", "Transpose", "Cast", "Identity", "QuantizeLinear", "DequantizeLinear"}

@@ -1,6 +1,6 @@
 """The reference decoder: NumPy only, and written to be read.
 
-A head's output goes through `split_output` and `layout` (what do the axes mean?), `logits` (the arithmetic of boxes),
+A head's output goes through `layout` (what do the axes mean?), `logits` (the arithmetic of boxes),
 `nms` (which boxes survive?) and `restore` (back to the image's pixels).
 """
 

@@ -11,11 +11,10 @@ from trtyolo.core.types import Array, Size
 from trtyolo.detections import Detections
 from trtyolo.errors import TrtyoloError, check_choice
 from trtyolo.golden.boxes import Candidates, Predictions, to_corners
-from trtyolo.golden.layout import Layout, check_scores
+from trtyolo.golden.layout import Hints, Layout, SplitOutput, check_scores, split_output
 from trtyolo.golden.logits import decode_logits
 from trtyolo.golden.nms import select, survivors
 from trtyolo.golden.restore import restore
-from trtyolo.golden.split_output import Hints, SplitOutput, split_output
 from trtyolo.model.head import Head
 from trtyolo.model.thresholds import CONF, IOU, MAX_DET, Classes, Thresholds, class_ids
 

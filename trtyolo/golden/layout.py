@@ -1,13 +1,18 @@
-"""What the axes and channels of a stock output mean, told from its shape and values."""
+"""What the axes and channels of a stock output mean, told from its shape and values; and that output as one row
+for each anchor, split into boxes, scores and extras.
+"""
 
 import math
-from typing import Literal, TypeAlias
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from trtyolo.core.letterbox import USUAL_SIZE
 from trtyolo.core.types import Array, Size
 from trtyolo.errors import TrtyoloError
+from trtyolo.model.head import AnchorBased, AnchorFree, Angle, Head, Keypoints, MaskCoefficients, anchors_by_level
 
 Layout: TypeAlias = Literal["decoded", "objectness", "logits", "final"]
 """The channels of each layout; mask coefficients, keypoints or an angle follow them.
@@ -107,3 +112,126 @@ def check_scores(scores: Array) -> None:
             "The output's class scores are not all between 0 and 1, so other channels must follow them. "
             "Pass protos= for masks, keypoint_shape= for poses or rotated=True; or layout= to decide."
         )
+
+
+class Hints(NamedTuple):
+    """What the caller said of the output. See `decode_yolo_output`."""
+
+    input_hw: Size | None
+    layout: Layout | None
+    strides: tuple[int, ...] | None
+    reg_max: int
+    anchors: Sequence[Any] | None
+    protos: Array | None
+    keypoint_shape: tuple[int, int] | None
+    rotated: bool
+
+
+class SplitOutput(NamedTuple):
+    boxes: Array
+    """[B, A, channels], as are the next two. Objectness, or a final score, counts as part of the box."""
+    scores: Array
+    """A channel a class; for the final layout, the class id."""
+    extras: Array
+    protos: Array | None
+    layout: Layout
+    head: Head
+    input_hw: Size
+
+
+def split_output(output: Array | Sequence[Array], hints: Hints) -> SplitOutput:
+    arrays, protos = _separate(output, hints.protos)
+    head, extras = _task(hints, protos)
+    layout: Layout = "logits"
+    if arrays[0].ndim > 3:
+        rows, input_hw, head = _flatten_grids(arrays, hints, head, extras)
+    else:
+        rows = arrays[0][None] if arrays[0].ndim == 2 else arrays[0]
+        if transposed := hints.layout != "final" and channels_first(rows, hints.input_hw, hints.strides):
+            rows = rows.transpose(0, 2, 1)
+        if rows.shape[2] < 5:
+            raise TrtyoloError(f"An output of shape {arrays[0].shape} has no room for a box and a score.")
+        layout = hints.layout or infer_layout(rows, extras, transposed, hints.input_hw, hints.strides)
+        input_hw, strides = infer_grid(rows.shape[1], layout, hints.input_hw, hints.strides)
+        head = replace(head, strides=strides, selection="top_pairs" if layout == "final" else "nms")
+
+    first_score = {"decoded": 4, "logits": 5 if head.anchors else 4 * hints.reg_max}.get(layout, 5)
+    first_extra = rows.shape[2] - extras
+    if first_extra <= first_score or (layout == "final" and first_extra != 6):
+        raise TrtyoloError(
+            f"{rows.shape[2]} channels do not fit the '{layout}' layout of a {head.task} model. "
+            "Pass layout=, reg_max=, protos=, keypoint_shape= or rotated= to say what they hold."
+        )
+    boxes, scores, rest = np.split(rows, [first_score, first_extra], axis=2)
+    return SplitOutput(boxes, scores, rest, protos, layout, head, input_hw)
+
+
+def _task(hints: Hints, protos: Array | None) -> tuple[Head, int]:
+    """The head as far as the hints tell it, and how many channels follow its class scores."""
+    dfl = hints.reg_max > 1  # YOLO26 dropped DFL, and changed how angles and keypoints are coded.
+    head = Head(0, (), AnchorFree(tuple(range(hints.reg_max)) if dfl else ()))
+    if protos is not None:
+        return replace(head, extras=MaskCoefficients()), protos.shape[1]
+    if hints.keypoint_shape:
+        points, values = hints.keypoint_shape
+        coding = Keypoints((points, values)) if dfl else Keypoints((points, values), gain=1.0, offset=0.5)
+        return replace(head, extras=coding), points * values
+    return (replace(head, extras=Angle(sigmoid=dfl)), 1) if hints.rotated else (head, 0)
+
+
+def _separate(output: Array | Sequence[Array], protos: Array | None) -> tuple[list[Array], Array | None]:
+    """The head's arrays, and the prototypes if they came along."""
+    try:
+        parts = output if isinstance(output, list | tuple) and np.ndim(output[0]) >= 3 else [output]
+        arrays = [np.asarray(part, np.float32) for part in parts]
+    except (TypeError, ValueError, IndexError):
+        raise TrtyoloError("output is not an array of numbers. Pass what the model returned.") from None
+    if arrays[0].ndim < 2:
+        raise TrtyoloError(f"output has shape {arrays[0].shape}. Pass the model's whole [B, C, A] output.")
+    if protos is None and [array.ndim for array in arrays] == [3, 4]:
+        protos = arrays.pop()
+    if protos is not None:
+        protos = np.asarray(protos, np.float32).reshape(-1, *np.shape(protos)[-3:])
+    return arrays, protos
+
+
+def _join_branches(grids: list[Array], hints: Hints, extras: int) -> list[Array]:
+    """An anchor-free head's logits as one grid a stride, boxes first."""
+    sizes = {grid.shape[2:] for grid in grids}
+    if any(grid.ndim != 4 for grid in grids) or (len(sizes) == len(grids) and hints.layout != "logits"):
+        raise TrtyoloError(
+            "Raw grids do not show how they are decoded. For YOLOv5's, pass the model's anchors=[...]; "
+            "for those of later heads, layout='logits'."
+        )
+    grids = sorted(grids, key=lambda grid: grid.shape[1] != 4 * hints.reg_max)
+    levels = [[grid for grid in grids if grid.shape[2:] == size] for size in sizes]
+    widths = [grid.shape[1] for grid in levels[0]]
+    fits = len(widths) == 1 or (widths[0] == 4 * hints.reg_max and widths[2:] in ([], [extras]))
+    if not fits or len({tuple(grid.shape[:2] for grid in level) for level in levels}) > 1:
+        raise TrtyoloError(
+            f"Grids of shapes {[grid.shape for grid in grids]} are not {4 * hints.reg_max} box channels and the "
+            "classes for each stride. Pass only those, with reg_max=1 for YOLO26."
+        )
+    return [np.concatenate(level, axis=1) for level in levels]
+
+
+def _flatten_grids(grids: list[Array], hints: Hints, head: Head, extras: int) -> tuple[Array, Size, Head]:
+    """[B, na * channels, h, w] or [B, na, h, w, channels] grids as [B, A, channels] rows."""
+    if hints.anchors is None:
+        grids = _join_branches(grids, hints, extras)
+    else:
+        head = replace(head, boxes=AnchorBased(anchors_by_level(hints.anchors, len(grids))))
+    grids, input_hw, strides = sorted(grids, key=lambda grid: -grid.shape[2]), hints.input_hw, hints.strides
+    per_cell, finest = head.anchors_per_cell, strides[0] if strides else 8
+    if any(grid.shape[1] % per_cell if grid.ndim == 4 else grid.shape[1] != per_cell for grid in grids):
+        raise TrtyoloError(f"Grids of shape {grids[0].shape} do not hold {per_cell} anchor boxes a cell.")
+    if input_hw is None and strides is None and len(grids) != 3:
+        raise TrtyoloError(f"{len(grids)} grids do not tell the input size. Pass input_shape=(height, width).")
+    input_hw = input_hw or (grids[0].shape[2] * finest, grids[0].shape[3] * finest)
+    levels = []
+    for grid in grids:
+        if grid.ndim == 4:
+            grid = np.moveaxis(grid.reshape(len(grid), per_cell, -1, *grid.shape[2:]), 2, -1)
+        levels.append(grid.reshape(len(grid), -1, grid.shape[-1]))
+    strides = tuple(input_hw[0] // grid.shape[2] for grid in grids)
+    return np.concatenate(levels, axis=1), input_hw, replace(head, strides=strides)

@@ -14,7 +14,7 @@ import venv
 from importlib.util import find_spec
 from pathlib import Path
 
-from trtyolo.core.cache import cache_dir
+from trtyolo.core.files import cache_dir
 from trtyolo.core.gpu import DRIVER_LIBRARY
 from trtyolo.errors import TrtyoloError
 

@@ -37,7 +37,8 @@ def is_one_picture(source: object) -> bool:
 def load_image(picture: object) -> Array:
     """Arrays are BGR, as in OpenCV. One that is already 8-bit with three channels is not copied."""
     if isinstance(picture, np.ndarray):
-        return _from_array(picture)
+        usual = picture.dtype is _UINT8 and picture.shape[2:] == (3,) and 0 < picture.size <= 3 * MAX_PIXELS
+        return picture if usual else _from_array(picture)
     if isinstance(picture, Image.Image):
         return _from_pillow(picture, "The PIL image")
     if isinstance(picture, PATH_TYPES):
@@ -102,8 +103,6 @@ def _from_tensor(tensor: Any) -> Array:
 
 
 def _from_array(array: Array) -> Array:
-    if array.dtype is _UINT8 and array.shape[2:] == (3,) and 0 < array.size <= 3 * MAX_PIXELS:
-        return array
     channels = array.shape[2] if array.ndim == 3 else 1
     if array.ndim not in (2, 3) or channels not in (1, 3, 4):
         raise TrtyoloError(

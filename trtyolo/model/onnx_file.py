@@ -1,6 +1,9 @@
-"""Opening ONNX files, and running them on a CPU."""
+"""Opening ONNX files, reading their metadata, and running them on a CPU."""
 
+import ast
 import copy
+import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +12,10 @@ import onnxruntime
 from google.protobuf.message import DecodeError
 
 from trtyolo.core.files import atomic_write, read_file
-from trtyolo.core.types import PathLike
+from trtyolo.core.types import PathLike, Size
 from trtyolo.errors import TrtyoloError
 from trtyolo.model.description import METADATA_KEY, Description, read_description
+from trtyolo.model.options import MAX_SIDE
 
 MAX_BYTES = onnx.checker.MAXIMUM_PROTOBUF
 _EXPORT = "Export it first: yolo export model=WEIGHTS.pt format=onnx"
@@ -139,3 +143,38 @@ def _quantizing_in_fp32(model: onnx.ModelProto) -> onnx.ModelProto:
             model.graph.node.append(cast)  # It sorts the nodes itself.
             node.input[index] = wide
     return model
+
+
+def _literal(text: str) -> object:
+    """Exporters write Python literals, which are never executed."""
+    for parse in json.loads, ast.literal_eval:
+        try:
+            return parse(text)
+        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            continue
+    return None
+
+
+def class_names(metadata: Mapping[str, str], count: int | None = None) -> tuple[str, ...] | None:
+    """None unless there is a name for each class."""
+    names = _literal(metadata.get("names", ""))
+    if isinstance(names, dict):
+        by_id = {str(key): name for key, name in names.items()}
+        names = [by_id.get(str(index)) for index in range(len(by_id))]
+    if not isinstance(names, list | tuple) or count not in (None, len(names)) or None in names:
+        return None
+    return tuple(str(name).encode(errors="replace").decode() for name in names)
+
+
+def keypoint_shape(metadata: Mapping[str, str]) -> tuple[int, int] | None:
+    match _literal(metadata.get("kpt_shape", "")):
+        case [int(points), 2 | 3 as values] if points > 0:
+            return points, values
+    return None
+
+
+def exported_size(metadata: Mapping[str, str]) -> Size | None:
+    match _literal(metadata.get("imgsz", "")):
+        case [int(height), int(width)] if 0 < min(height, width) <= max(height, width) <= MAX_SIDE:
+            return height, width
+    return None

@@ -20,10 +20,9 @@ from trtyolo.model.onnx_file import description_of, load_model
 from trtyolo.model.options import Precision
 from trtyolo.model.thresholds import Thresholds
 from trtyolo.parity.stock_model import Decoder, StockModel, check_size
-from trtyolo.precision.simulate import Simulation
+from trtyolo.precision.network import Simulation
 from trtyolo.runtime.cpu import graph_inputs
-from trtyolo.runtime.executor import Settings
-from trtyolo.runtime.postprocess import postprocess
+from trtyolo.runtime.executor import Settings, postprocess
 
 
 @dataclass(frozen=True)

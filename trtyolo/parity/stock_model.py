@@ -18,14 +18,13 @@ from trtyolo.core.types import Array, Size
 from trtyolo.detections import Detections
 from trtyolo.errors import TrtyoloError
 from trtyolo.golden import decode_yolo_output
-from trtyolo.golden.split_output import Hints, split_output
+from trtyolo.golden.layout import Hints, split_output
 from trtyolo.model.head import Head
-from trtyolo.model.metadata import class_names, exported_size, keypoint_shape
-from trtyolo.model.onnx_file import metadata
+from trtyolo.model.onnx_file import class_names, exported_size, keypoint_shape, metadata
 from trtyolo.model.options import Precision, StockOptions
 from trtyolo.model.preprocess import Preprocess
 from trtyolo.model.thresholds import MAX_DET, Thresholds
-from trtyolo.precision.simulate import Simulation
+from trtyolo.precision.network import Simulation
 
 Decoder: TypeAlias = Callable[[Thresholds], Detections]
 """One image's detections at any thresholds."""

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trtyolo.core.cache import cache_dir, read_entry, write_entry
+from trtyolo.core.files import cache_dir, read_entry, write_entry
 from trtyolo.core.types import Array
 from trtyolo.model.format1 import head_in_format_1
 from trtyolo.model.head import Head

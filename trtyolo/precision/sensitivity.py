@@ -1,7 +1,7 @@
 """What quantizing each tensor would do to the detections, for every range that it might be given, and so
 which layers stay in float.
 
-With g the gradient of a random sum of the outputs (see `output_weights`), an error e in a tensor costs (g . e)**2 on
+With g the gradient of a random sum of the outputs (see `random_seeds`), an error e in a tensor costs (g . e)**2 on
 average. For a range of +-limit, e has two parts:
 
     rounding   independent from value to value, so it costs   sum(g**2) * (limit / 127)**2 / 12
@@ -16,11 +16,11 @@ from collections.abc import Iterable
 import numpy as np
 
 from trtyolo.core.types import Array
+from trtyolo.families import family_of
 from trtyolo.model.head import Head
 from trtyolo.precision.gradients import backpropagate
 from trtyolo.precision.layers import Layer, Site, quantizable, share_of_macs, sites_of
-from trtyolo.precision.network import runner
-from trtyolo.precision.output_weights import random_seeds
+from trtyolo.precision.network import Values, runner
 from trtyolo.precision.qdq import LEVELS, SMALLEST_SCALE
 from trtyolo.surgery.graph import Graph
 
@@ -106,3 +106,44 @@ def choose_int8(graph: Graph, layers: list[Layer], sensitivity: dict[Site, Array
         if not worth:
             return int8
         int8.remove(max(worth, key=worth.__getitem__))
+
+
+_EDGE = 5.0
+"""An edge that is off by 4% of its box weighs as much as a score that is off by 0.2 logits."""
+_EXTRAS = 4.0
+"""So do masks, keypoints or angles that are off by 5%."""
+_SURE = 0.25
+"""A sigmoid is flat where it is sure, but such a detection must not go unprotected."""
+
+
+def random_seeds(outputs: Values, head: Head, random: np.random.Generator) -> Values:
+    """Seeds for backpropagation, such that the mean of sum(seed * error)**2 is the weighted squared error.
+
+    The unit is one logit of a confident score. An anchor counts in proportion to its score, so that the thousands
+    that see only background do not drown the few that see an object.
+    """
+
+    def noise(*shape: int) -> Array:
+        return random.standard_normal(shape, np.float32)
+
+    def relative(values: Array, weight: Array) -> Array:
+        energy = np.sum(weight * values**2) + 1e-12
+        return noise(*values.shape) * np.sqrt(weight * (best.sum() / energy)) * _EXTRAS
+
+    boxes, classes = outputs["raw_boxes"][0], _sigmoid(outputs["raw_scores"][0])  # [channels, A]
+    family = family_of(head)
+    objectness = family.objectness(boxes)
+    best = classes.max(axis=0) * objectness
+    seeds = {
+        "raw_boxes": family.box_seeds(boxes, head, _EDGE, random) * np.sqrt(best),
+        "raw_scores": noise(*classes.shape) * np.sqrt(classes * objectness) * np.maximum(1 - classes, _SURE),
+    }
+    for name, weight in ("raw_extras", best), ("protos", np.ones(1, np.float32)):
+        if name in outputs:
+            seeds[name] = relative(outputs[name][0], weight)
+    return {name: seed[None].astype(np.float32) for name, seed in seeds.items()}
+
+
+def _sigmoid(logits: Array) -> Array:
+    """Never quite zero, since gradients would then sink into subnormal numbers, which CPUs are slow at."""
+    return 1 / (1 + np.exp(-np.maximum(logits, -20)))

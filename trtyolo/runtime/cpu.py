@@ -19,8 +19,7 @@ from trtyolo.errors import TrtyoloError
 from trtyolo.media.dlpack import Pixels
 from trtyolo.model.description import Description
 from trtyolo.model.onnx_file import cpu_session
-from trtyolo.runtime.executor import Outcome, Settings, unwrap
-from trtyolo.runtime.postprocess import postprocess
+from trtyolo.runtime.executor import Outcome, Settings, postprocess, unwrap
 
 # A session's destructor joins its threads, and so would hang in a forked child, which has none of them.
 _sessions: weakref.WeakSet[Any] = weakref.WeakSet()

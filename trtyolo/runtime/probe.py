@@ -29,12 +29,10 @@ from trtyolo.golden.nms import candidates_above, survivors
 from trtyolo.model.description import Description
 from trtyolo.model.options import Precision
 from trtyolo.model.thresholds import Thresholds
-from trtyolo.precision.network import Values, cut_network
-from trtyolo.precision.simulate import Simulation, widened
+from trtyolo.precision.network import Simulation, Values, cut_network, widened
 from trtyolo.runtime.cuda.executor import CudaExecutor
 from trtyolo.runtime.cuda.slot import captured_sizes
-from trtyolo.runtime.executor import Settings
-from trtyolo.runtime.postprocess import for_head, graph_rows
+from trtyolo.runtime.executor import Settings, for_head, graph_rows
 from trtyolo.surgery.graph import to_model
 
 _LEAST_LIMIT: dict[Precision, float] = {"fp32": 0.02, "fp16": 0.05, "int8": 0.05}

@@ -1,11 +1,14 @@
-"""What every ONNX-to-ONNX rewrite needs of onnx-graphsurgeon."""
+"""What every rewrite needs of onnx-graphsurgeon, and the shapes and values of one node's outputs."""
 
 from typing import Any, TypeAlias
 
+import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
+from onnx import helper, numpy_helper
 
 from trtyolo.core.types import Array
+from trtyolo.model.onnx_file import cpu_session
 
 # onnx-graphsurgeon ships no type information.
 Graph: TypeAlias = Any
@@ -71,3 +74,61 @@ def rewritten(graph: Graph, model: onnx.ModelProto) -> onnx.ModelProto:
     result = to_model(graph)
     result.metadata_props.extend(model.metadata_props)
     return result
+
+
+_SMALL = 64
+"""Constants up to this many elements may be shapes, axes or scales, which inference needs to see."""
+
+
+def is_static(tensor: Tensor) -> bool:
+    return tensor.shape is not None and all(isinstance(size, int) for size in tensor.shape)
+
+
+def infer(node: Node, opset: int) -> None:
+    """Set the types and shapes of a node's outputs. They are left unknown where ONNX cannot tell."""
+    for tensor in node.outputs:
+        tensor.shape = None
+    inputs = [tensor for tensor in node.inputs if tensor.name]
+    if any(tensor.dtype is None for tensor in inputs):
+        return
+    try:
+        types = {
+            tensor.name: helper.make_tensor_type_proto(
+                helper.np_dtype_to_tensor_dtype(np.dtype(tensor.dtype)), tensor.shape
+            )
+            for tensor in inputs
+        }
+        values = {
+            tensor.name: numpy_helper.from_array(tensor.values)
+            for tensor in inputs
+            if isinstance(tensor, gs.Constant) and np.prod(tensor.shape) <= _SMALL
+        }
+        proto = gs.exporters.onnx_exporter.OnnxExporter.export_node(node)
+        found = onnx.shape_inference.infer_node_outputs(onnx.defs.get_schema(node.op, opset), proto, types, values)
+    except (onnx.defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        return
+    for tensor in node.outputs:
+        if tensor.name in found and (kind := found[tensor.name].tensor_type).elem_type:
+            tensor.dtype = helper.tensor_dtype_to_np_dtype(kind.elem_type)
+            if kind.HasField("shape"):
+                tensor.shape = [size.dim_value if size.HasField("dim_value") else "?" for size in kind.shape.dim]
+
+
+def evaluate(node: Node, opset: int, label: str) -> list[Array] | None:
+    """A node's outputs, if they do not depend on the image."""
+    if node.op == "Constant" and "value" in node.attrs:
+        return [node.attrs["value"].values]
+    if node.op == "Shape" and is_static(node.inputs[0]):
+        return [np.array(node.inputs[0].shape, np.int64)[node.attrs.get("start") : node.attrs.get("end")]]
+    # Quantized weights must reach TensorRT as they are.
+    if node.op in {"QuantizeLinear", "DequantizeLinear", "If", "Loop"}:
+        return None
+    if any(tensor.name and constant(tensor) is None for tensor in node.inputs):
+        return None
+    if node.op == "Identity":
+        return [node.inputs[0].values]
+    inputs = {tensor.name: tensor.copy() for tensor in node.inputs}
+    outputs = [gs.Variable(tensor.name) for tensor in node.outputs]
+    alone = node.copy([inputs[tensor.name] for tensor in node.inputs], outputs)
+    model = to_model(gs.Graph([alone], [], outputs, opset=opset))
+    return cpu_session(model, label, optimize=False, threads=1).run(None, {})

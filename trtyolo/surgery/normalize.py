@@ -10,8 +10,7 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from trtyolo.core.types import Size
-from trtyolo.surgery.graph import Graph, UnknownGraph, constant, reroute
-from trtyolo.surgery.shapes import evaluate, infer, is_static
+from trtyolo.surgery.graph import Graph, UnknownGraph, constant, evaluate, infer, is_static, reroute
 
 _MOST_ELEMENTS = 2**31
 """TensorRT's limit for a tensor. Past it, a damaged number would ask for all the memory there is."""

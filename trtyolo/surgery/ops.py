@@ -14,8 +14,7 @@ import onnx_graphsurgeon as gs
 from numpy.typing import DTypeLike
 
 from trtyolo.core.types import Array
-from trtyolo.surgery.graph import Graph, Tensor
-from trtyolo.surgery.shapes import infer
+from trtyolo.surgery.graph import Graph, Tensor, infer
 
 Operand: TypeAlias = "Value | Array | float"
 

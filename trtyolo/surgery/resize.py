@@ -15,8 +15,7 @@ import onnx_graphsurgeon as gs
 from trtyolo.core.types import Size
 from trtyolo.errors import TrtyoloError
 from trtyolo.model.options import Batch
-from trtyolo.surgery.graph import Graph, Node, UnknownGraph, constant, set_constant
-from trtyolo.surgery.shapes import infer, is_static
+from trtyolo.surgery.graph import Graph, Node, UnknownGraph, constant, infer, is_static, set_constant
 from trtyolo.surgery.state import Surgery
 
 _BATCH, _HEIGHT, _WIDTH = 5, 2, 3

@@ -14,11 +14,10 @@ from trtyolo.conversion import build_and_probe, prepare_each
 from trtyolo.core.files import output_path, refuse_overwrite
 from trtyolo.core.reporting import Progress, silent
 from trtyolo.core.types import PathLike
-from trtyolo.engine.backend import full_log
+from trtyolo.engine.backend import Toolchain, choose_toolchain, full_log
 from trtyolo.engine.builder import RTX_INT8
 from trtyolo.engine.files import Engine, Manifest, manifest_path
 from trtyolo.engine.recipes import load_recipe
-from trtyolo.engine.targets import Toolchain, choose_toolchain
 from trtyolo.errors import ParityError, TrtyoloError
 from trtyolo.media.datasets import gather_images
 from trtyolo.media.images import Picture

@@ -57,7 +57,7 @@ def test_a_signal_handler_may_close_the_detector_in_the_middle_of_a_frame(rig, m
     expected, detect = model.on_cpu([image]), model.detector(rig)
     usual = signal.signal(signal.SIGUSR1, lambda *_: detect.close())
     try:
-        with mock.patch("trtyolo.runtime.postprocess.restore", interrupted):
+        with mock.patch("trtyolo.runtime.executor.restore", interrupted):
             assert_same([detect(image)], expected)
     finally:
         signal.signal(signal.SIGUSR1, usual)

@@ -19,8 +19,7 @@ from trtyolo.demo import MODEL
 from trtyolo.demo.scenes import CLASS_NAMES
 from trtyolo.engine.files import Engine
 from trtyolo.golden import decode_yolo_output
-from trtyolo.model.metadata import class_names
-from trtyolo.model.onnx_file import describe, metadata
+from trtyolo.model.onnx_file import class_names, describe, metadata
 from trtyolo.model.options import Batch
 
 HEADER = {"task": "detect", "batch": 1, "imgsz": [320, 320], "names": dict(enumerate(CLASS_NAMES)), "args": {}}

@@ -9,8 +9,7 @@ from tests.conftest import ROOT
 from tests.simulated.driver import needs
 from trtyolo import TrtyoloError
 from trtyolo.core.letterbox import Letterbox
-from trtyolo.runtime.cuda.kernel import compile_kernel
-from trtyolo.runtime.cuda.taps import sampling
+from trtyolo.runtime.cuda.kernel import compile_kernel, sampling
 
 
 @pytest.fixture

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from trtyolo.core.cache import cache_dir, read_entry, write_entry
+from trtyolo.core.files import cache_dir, read_entry, write_entry
 from trtyolo.engine.backend import TITLES, library_name, load_backend, logger_of, start
 from trtyolo.engine.files import Engine, StockEngine
 from trtyolo.errors import TrtyoloError
 from trtyolo.runtime.cuda.driver import OUT_OF_MEMORY_CURE
 from trtyolo.runtime.cuda.memory import TensorSpec
-from trtyolo.runtime.postprocess import postprocess, postprocess_stock
+from trtyolo.runtime.executor import postprocess, postprocess_stock
 
 
 class Network:

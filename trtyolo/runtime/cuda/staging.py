@@ -17,8 +17,8 @@ from trtyolo.core.types import Array, Size
 from trtyolo.media.dlpack import DeviceFrame, Pixels
 from trtyolo.model.preprocess import Preprocess
 from trtyolo.runtime.cuda.driver import new_stream, pycuda
+from trtyolo.runtime.cuda.kernel import WORD, pair_taps, pairs_of, reads_pairs, sampling, source_dtype
 from trtyolo.runtime.cuda.memory import BufferLayout, HostDeviceBuffer, TensorSpec, aligned
-from trtyolo.runtime.cuda.taps import WORD, pair_taps, pairs_of, reads_pairs, sampling, source_dtype
 from trtyolo.runtime.executor import Settings
 
 
