@@ -17,5 +17,5 @@ export = read_export(load_model(source), source, Options())
 job = run_rewrites(export.surgery(export.plan(Options())), last=set_opset)
 save_model(to_model(job.graph), target)
 
-for stride, branches in zip(export.head.strides, job.branches, strict=True):
-    print(f"stride {stride}: {', '.join(branches)}")
+for stride, branches in zip(export.head.strides, export.layout.levels, strict=True):
+    print(f"stride {stride}: {', '.join(branch.name for branch in branches)}")

@@ -10,10 +10,17 @@ ANCHORS = [[10, 13, 16, 30, 33, 23], [30, 61, 62, 45, 59, 119], [116, 90, 156, 1
 
 
 class Sketch:
-    def __init__(self):
+    def __init__(self, path=None):
+        """A new graph, or a saved one to edit."""
+        self.random = np.random.default_rng(1)
+        if path:
+            self.graph = gs.import_onnx(onnx.load(path))
+            self.image = self.graph.inputs[0]
+            for tensor in self.graph.tensors().values():
+                tensor.name = f"old_{tensor.name}"
+            return
         self.image = gs.Variable("input", np.float32, [1, 3, *SIZE])
         self.graph = gs.Graph(inputs=[self.image], opset=17, ir_version=8)
-        self.random = np.random.default_rng(1)
 
     def __call__(self, op, *inputs, **attrs):
         inputs = [np.array(x, np.int64) if isinstance(x, list) else x for x in inputs]
@@ -31,6 +38,18 @@ class Sketch:
     def columns(self, x, start, stop, axis=1):
         return self("Slice", x, [start], [stop], [axis])
 
+    def before(self, step, dtype=np.float32, shape=None):
+        """Put a step in front of the input."""
+        old, self.image = self.image, gs.Variable(f"{self.image.name}_", dtype, shape or self.image.shape)
+        self.graph.inputs = [self.image]
+        self.graph.layer(op="Identity", inputs=[step(self.image)], outputs=[old])
+
+    def after(self, tensor, step):
+        """Put a step between a tensor and its readers."""
+        readers, result = list(tensor.outputs), step(tensor)
+        for node in readers:
+            node.inputs = [result if one is tensor else one for one in node.inputs]
+
     def save(self, path, outputs):
         for index, output in enumerate(outputs):
             output.name, output.dtype = f"output{index}", np.float32
@@ -45,7 +64,7 @@ def _float(values):
 
 def _cells(stride):
     """[2, h, w]: x, then y."""
-    return np.indices((SIZE[0] // stride, SIZE[1] // stride))[::-1]
+    return np.indices((SIZE[0] // stride, SIZE[1] // stride), float)[::-1]
 
 
 def anchor_free(path, classes=3, reg_max=16, ending="decoded", shift=0.5, bins=None, heads=1):
@@ -98,3 +117,69 @@ def anchor_based(path, classes=3, ending="decoded", masks=0):
     if masks:
         outputs.append(g("LeakyRelu", g.conv(features[0], 8, masks), alpha=0.9))
     return g.save(path, outputs)
+
+
+def _dfl_distances(g, grid, bins):
+    """[1, 4, cells], by a product with the bins, as YOLO-NAS and YOLOv6 write it."""
+    shares = g("Softmax", g("Transpose", g("Reshape", grid, [1, 4, bins, -1]), perm=[0, 1, 3, 2]), axis=3)
+    return g("MatMul", shares, np.arange(bins, dtype=float))
+
+
+def seventeen_bins(path, ending="nas", embeddings=False):
+    """`nas` gives corners and scores apart; `v6` centres, sizes, a column of ones and scores."""
+    g, corners, scores = Sketch(), [], []
+    for x, stride in zip(g.features(), STRIDES, strict=True):
+        sides, centres = _dfl_distances(g, g.conv(x, 8, 68, gain=2), 17), _cells(stride).reshape(2, -1) + 0.5
+        ends = g("Sub", centres, g.columns(sides, 0, 2)), g("Add", centres, g.columns(sides, 2, 4))
+        corners.append(g("Mul", g("Concat", *ends, axis=1), stride / 1.0))
+        logits = g.conv(x, 8, 5 if embeddings else 3, bias=0 if embeddings else -1.3)
+        if embeddings:  # As YOLO-World scores a fixed vocabulary.
+            words = g.random.normal(0, 0.5, (1, 3, 5))
+            logits = g("Add", g("Einsum", logits, words, equation="bchw,bkc->bkhw"), -1.3)
+        scores.append(g("Reshape", g("Sigmoid", logits), [1, 3, -1]))
+    xyxy, scores = (g("Transpose", g("Concat", *parts, axis=2), perm=[0, 2, 1]) for parts in (corners, scores))
+    if ending == "nas":
+        return g.save(path, [xyxy, scores])
+    first, second = g.columns(xyxy, 0, 2, 2), g.columns(xyxy, 2, 4, 2)
+    parts = [g("Div", g("Add", first, second), 2.0), g("Sub", second, first), np.ones((1, 252, 1)), scores]
+    return g.save(path, [g("Concat", *parts, axis=2)])
+
+
+def yolox(path, ending="raw"):
+    """Takes BGR from 0 to 255. `raw` has sigmoids and no grid, `decoded` both, and `logits` neither."""
+    g, rows = Sketch(), []
+    for stride in STRIDES:
+        x = g("Tanh", g.conv(g.image, 3, 8, gain=0.01, size=stride))
+        shape, kind = g("Tanh", g.conv(x, 8, 8, gain=2)), g("Tanh", g.conv(x, 8, 8, gain=2))
+        box, scores = g.conv(shape, 8, 4, 0.5, 0.5), [g.conv(shape, 8, 1, gain=2), g.conv(kind, 8, 3, gain=2)]
+        if ending == "decoded":
+            centre = g("Add", g.columns(box, 0, 2), _cells(stride))
+            box = g("Mul", g("Concat", centre, g("Exp", g.columns(box, 2, 4)), axis=1), stride / 1.0)
+        scores = scores if ending == "logits" else [g("Sigmoid", one) for one in scores]
+        rows.append(g("Reshape", g("Concat", box, *scores, axis=1), [1, 8, -1]))
+    return g.save(path, [g("Transpose", g("Concat", *rows, axis=2), perm=[0, 2, 1])])
+
+
+def anchored(path, formula, decoded=True):
+    """`darknet`'s exponential sizes, or the five landmarks of `face`, which come before its one class."""
+    g, rows, width = Sketch(), [], 16 if formula == "face" else 8
+    for x, stride, anchors in zip(g.features(), STRIDES, ANCHORS, strict=True):
+        grid = g.conv(g("LeakyRelu", g.conv(x, 8, 8, gain=2)), 8, 3 * width, bias=-0.3, gain=0.7)
+        grid = g("Transpose", g("Reshape", grid, [1, 3, width, *_cells(stride).shape[1:]]), perm=[0, 1, 3, 4, 2])
+        y, cell, prior = g("Sigmoid", grid), _cells(stride).transpose(1, 2, 0), _float(anchors).reshape(3, 1, 1, 2)
+        if formula == "face":
+            xy, wh = (
+                g("Add", g("Mul", g.columns(y, 0, 2, 4), 2.0), cell - 0.5),
+                g("Pow", g("Mul", g.columns(y, 2, 4, 4), 2.0), 2.0),
+            )
+            points = g("Add", g("Mul", g.columns(grid, 5, 15, 4), np.tile(prior, 5)), np.tile(cell, 5) * float(stride))
+            rest = [g.columns(y, 4, 5, 4), points, g.columns(y, 15, 16, 4)]
+        else:
+            xy, wh, rest = (
+                g("Add", g.columns(y, 0, 2, 4), cell * 1.0),
+                g("Exp", g.columns(grid, 2, 4, 4)),
+                [g.columns(y, 4, 8, 4)],
+            )
+        table = g("Concat", g("Mul", xy, float(stride)), g("Mul", wh, prior), *rest, axis=4)
+        rows.append(g("Reshape", table, [1, -1, width]) if decoded else grid)
+    return g.save(path, [g("Concat", *rows, axis=1)] if decoded else rows)

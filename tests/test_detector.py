@@ -168,7 +168,7 @@ def test_a_failure_of_onnx_runtime_blames_whoever_made_the_graph(tmp_path):
 
 
 def test_the_graph_and_the_host_follow_the_preprocessing_in_the_description(tmp_path):
-    other = Preprocess(pad=0, channels="bgr", mean=(10, 20, 30), scale=200)
+    other = Preprocess(pad=0, channels="bgr", mean=(10, 20, 30), scale=(200, 200, 200))
     export = read_export(onnx.load(MODEL), "m.onnx", Options())
     image = np.pad(IMAGE[:200, :320], ((60, 60), (0, 0), (0, 0)))
     blob = ((image - np.float32([10, 20, 30])) / 200).transpose(2, 0, 1)[None]

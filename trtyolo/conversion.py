@@ -17,7 +17,7 @@ from trtyolo.families.check_model import check_model
 from trtyolo.families.export import read_export
 from trtyolo.model.description import Description
 from trtyolo.model.onnx_file import describe, description_of, load_model, save_model
-from trtyolo.model.options import BuilderOptions, GraphOptions, Int8Options, Options, Precision, flag_of
+from trtyolo.model.options import Batch, BuilderOptions, GraphOptions, Int8Options, Options, Precision, flag_of
 from trtyolo.precision.fp16 import to_fp16
 from trtyolo.precision.int8 import has_qdq, read_quantization, to_int8
 from trtyolo.runtime.cuda.executor import require_runtime
@@ -109,12 +109,15 @@ def _refuse_changes(description: Description, label: str, precisions: list[Preci
 def _run_surgery(model: onnx.ModelProto, label: str, options: Options, progress: Progress, check: bool) -> Converted:
     progress("Converting", 0, 3)
     export = read_export(model, label, options)
+    if export.layout.keeps_decoding and options.size_hw and not export.entry.fixed_hw:
+        export = read_export(model, label, options, options.size_hw)
     description = export.plan(options)
     progress("Converting", 1, 3)
     converted = export.convert(description)
     progress("Converting", 2, 3)
-    if check:
-        check_model(export, description)
+    # Reading an export checks its head. What is left to go wrong is a change of batch or size.
+    if check or (description.batch, description.size_hw) != (Batch.fixed(export.batch), export.size_hw):
+        check_model(export, converted, description)
     progress("Converting", 3, 3)
     return Converted(converted, description)
 

@@ -97,7 +97,7 @@ def test_inspect_shows_each_fact_and_how_it_was_determined(trtyolo, tmp_path):
     facts = json.loads((tmp_path / "facts.json").read_text())
     assert status == 0 and "YOLOv8" in said and "softmax over 16 bins" in said
     assert [facts[name] for name in ("task", "size", "strides", "classes")] == ["detect", [320, 320], [8, 16, 32], 6]
-    assert set(facts["evidence"]) == {"family", "task", "size", "strides", "classes"}
+    assert set(facts["evidence"]) == {"family", "task", "input", "size", "strides", "classes"}
 
 
 def test_class_names_stay_text_on_a_terminal(trtyolo):

@@ -17,9 +17,9 @@ from trtyolo.conversion import prepare_each
 from trtyolo.core.reporting import as_text
 from trtyolo.model.onnx_file import load_model
 from trtyolo.model.options import Options
-from trtyolo.precision.network import Simulation, cut_network, widened
+from trtyolo.precision.network import Simulation, cut_network
 from trtyolo.runtime.probe import Reference
-from trtyolo.surgery.graph import to_model
+from trtyolo.surgery.graph import to_model, widened
 
 
 def share_of_limit(reference, run):

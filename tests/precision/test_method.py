@@ -6,6 +6,7 @@ import onnx_graphsurgeon as gs
 import pytest
 
 from tests.exports import SIZE, Sketch
+from trtyolo.errors import TrtyoloError
 from trtyolo.model.head import Head
 from trtyolo.precision.gradients import backpropagate
 from trtyolo.precision.layers import Site, find_layers
@@ -51,6 +52,17 @@ OPERATORS = {
     "split and concat": halves,
     "reshape and transpose": lambda g, x: g("Transpose", g("Reshape", x, [1, 3, 32, -1]), perm=[0, 2, 3, 1]),
     "attention": attention,
+    "mish": lambda g, x: g("Mul", x, g("Tanh", g("Softplus", x))),
+    "hard swish and relu6": lambda g, x: g("Sub", g("HardSwish", x), g("Clip", x, 0.0, 1.0)),
+    "batch normalization": lambda g, x: g("BatchNormalization", x, *g.random.uniform(0.5, 3, (4, 3))),
+    "quotient": lambda g, x: g("Div", x, g("Add", g("Exp", x), 1.0)),
+    "picked channels": lambda g, x: g("Gather", x, [2, 2, 0], axis=1),
+    "space to depth": lambda g, x: g("SpaceToDepth", x, blocksize=2),
+    "squeeze and excite": lambda g, x: g("Mul", x, g("GlobalAveragePool", g("Mul", x, x))),
+    "unit length": lambda g, x: g("Div", x, g("Add", g("ReduceL2", x, axes=[1]), 1.0)),
+    "best channel": lambda g, x: g("Sub", g("ReduceMax", x, axes=[1]), g("ReduceMean", x, axes=[1])),
+    "embeddings": lambda g, x: g("Einsum", x, weights(g, 1, 5, 3), equation="bchw,bkc->bkhw"),
+    "product with a vector": lambda g, x: g("MatMul", x, weights(g, 128)),
 }
 
 
@@ -65,6 +77,14 @@ def test_gradients_match_finite_differences(name):
     # A seed along the change makes the sum large, and so a wrong rule plain.
     gradient = sum(part for site, part in backpropagate(graph, values, {"output": change}) if site.tensor == "images")
     assert np.sum(gradient * step) == pytest.approx(np.sum(change**2), rel=0.01)
+
+
+def test_an_operator_with_no_rule_is_refused_by_name():
+    g = Sketch()
+    graph = finished(g, g("CumSum", g.image, np.array(1)))
+    values = runner(graph)(x := np.ones((1, 3, *SIZE), np.float32)) | {"images": x}
+    with pytest.raises(TrtyoloError, match=r"CumSum.*--precision fp16"):
+        list(backpropagate(graph, values, {"output": x}))
 
 
 def test_the_cost_of_rounding_is_that_of_really_rounding():

@@ -44,7 +44,8 @@ def test_an_engine_description_of_format_1_loses_nothing_and_keeps_its_hash(tmp_
     again, original = json.loads(engine.manifest.to_json()), json.loads(stored)
     head = {"classes": 6, "strides": [8, 16, 32], "extras": {"task": "detect"}, "selection": "nms"}
     head["boxes"] = {"family": "yolov8", "bins": list(range(16))}
-    preprocess = {"resize": "letterbox", "pad": 114, "channels": "rgb", "mean": [0, 0, 0], "scale": 255}
+    preprocess = {"resize": "letterbox", "pad": 114, "channels": "rgb", "mean": [0, 0, 0], "scale": [255] * 3}
+    preprocess["margin"] = 0
     model = original["model"] | {"head": head, "preprocess": preprocess, "format": 2}
     assert again == original | {"model": model, "format": 2}
 

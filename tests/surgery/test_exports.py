@@ -11,6 +11,7 @@ from trtyolo import Detector, TrtyoloError
 from trtyolo.demo import MODEL
 from trtyolo.demo.scenes import CLASS_NAMES, scene
 from trtyolo.golden import decode_yolo_output
+from trtyolo.model.head import Decoded
 from trtyolo.surgery import rewrites
 from trtyolo.surgery.image_input import replace_input
 
@@ -78,10 +79,9 @@ def test_of_two_heads_the_user_chooses(tmp_path):
     check(stock, exports.anchor_free(tmp_path / "first.onnx"), outputs=["output0"])
 
 
-def test_a_head_with_another_formula_is_refused(tmp_path):
-    with pytest.raises(TrtyoloError, match="decodes its boxes by another formula"):
-        trtyolo.convert(exports.anchor_free(tmp_path / "m.onnx", shift=0.0), tmp_path / "out.onnx")
-    assert not (tmp_path / "out.onnx").exists()
+def test_a_head_with_another_formula_keeps_its_own_decoding(tmp_path):
+    check(exports.anchor_free(tmp_path / "m.onnx", shift=0.0))
+    assert isinstance(Detector(tmp_path / "converted.onnx", "cpu").description.head.boxes, Decoded)
 
 
 def test_the_probe_refuses_a_conversion_that_differs(tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from trtyolo.workflows.bench import Benchmark
 
 
-@with_flags(DetectorOptions, "batch", "calibrate", "probe", "anchors", "outputs")
+@with_flags(DetectorOptions, "batch", "calibrate", "probe")
 def bench(
     model: Path,
     source: str | None = None,

@@ -1,7 +1,7 @@
 """`trtyolo demo`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
@@ -37,8 +37,6 @@ def demo(
     from trtyolo.demo.scenes import scene
     from trtyolo.media.drawing import save_annotated
     from trtyolo.media.images import load_image
-    from trtyolo.model.onnx_file import load_model
-    from trtyolo.parity.stock_model import missing_task
 
     if model and not image:
         raise TrtyoloError("A model needs a picture to detect in: trtyolo demo MODEL.onnx IMAGE")
@@ -70,9 +68,7 @@ def demo(
         candidates = {precision.upper(): path for precision, path in converted.items()}
         candidates |= {"FP16 engine": engine} if engine else {}
         images = [picture] if model else (scene(seed).image for seed in _CHECKED_SEEDS)
-        options = (
-            {"min_images": 1, "min_boxes": 1, **missing_task(load_model(model), description.head)} if model else {}
-        )
+        options: dict[str, Any] = {"min_images": 1, "min_boxes": 1} if model else {}
         parity = trtyolo.verify(stock, candidates.values(), images, progress=progress, **options)
     say("Checked    against the golden decoder on the stock model:\n")
     say("\n\n".join(filter(None, [parity.table(list(candidates)), parity.failures()])))

@@ -38,8 +38,11 @@ def split(values: list[str] | None) -> list[str] | None:
 
 
 def with_flags(record: Any, *names: str) -> Callable[[Command], Command]:
-    """Add a flag for each of a record's fields, or for those named. Those that are given arrive in `**options`."""
-    chosen = [one for one in fields(record) if not names or one.name in names]
+    """Add a flag for each of a record's fields, or for those named and those that read an export.
+
+    Those that are given arrive in `**options`.
+    """
+    chosen = [one for one in fields(record) if not names or one.name in names or one in fields(ExportOptions)]
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)

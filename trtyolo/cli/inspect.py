@@ -28,6 +28,7 @@ def inspect(model: Path, /, *, json: Path | None = None, **options: Any) -> None
     shown = {
         "family": facts["family"],
         "task": facts["task"],
+        "input": str(facts["preprocess"]),
         "size": "{}x{}".format(*facts["size"]),
         "strides": ", ".join(map(str, facts["strides"])) or "not recorded",
         "classes": facts["classes"],
@@ -61,13 +62,20 @@ def _facts(path: Path, options: ExportOptions) -> dict[str, Any]:
     from trtyolo.families.export import read_export
 
     stock = read_export(model, str(path), options)
-    about = f"a stock export (opset {stock.graph.opset}, batch {stock.batch})"
-    return _common("stock", about, stock.head, stock.size_hw, stock.class_names) | {"evidence": stock.evidence}
+    about = f"a stock export (opset {stock.trace.graph.opset}, batch {stock.batch})"
+    return _common("stock", about, stock.head, stock.size_hw, stock.class_names) | {
+        "preprocess": stock.preprocess,
+        "evidence": stock.evidence,
+    }
 
 
 def _described(kind: str, about: str, description: Description) -> dict[str, Any]:
     facts = _common(kind, about, description.head, description.size_hw, description.class_names)
-    return facts | {"evidence": {"family": "its stored description, as is the rest"}, "description": description}
+    return facts | {
+        "evidence": {"family": "its stored description, as is the rest"},
+        "description": description,
+        "preprocess": description.preprocess,
+    }
 
 
 def _common(kind: str, about: str, head: Head, size_hw: Size, names: tuple[str, ...]) -> dict[str, Any]:

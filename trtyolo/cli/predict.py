@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from trtyolo.media.frames import Frame
 
 
-@with_flags(DetectorOptions, "probe", "anchors", "outputs")
+@with_flags(DetectorOptions, "probe")
 def predict(
     model: Path,
     /,

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -13,6 +14,16 @@ PAD = 114
 """The grey that YOLO models are trained to ignore."""
 
 
+Resize: TypeAlias = Literal["letterbox", "centre", "corner", "stretch"]
+"""How an image is scaled and placed. All but the last keep its shape.
+
+letterbox   Ultralytics': sides rounded, centred; the way back has a gain for each axis
+centre      the same, with one gain for both axes
+corner      YOLOX's: sides truncated, padded at the right and bottom, with one gain
+stretch     to the whole input
+"""
+
+
 @dataclass(frozen=True, eq=False)
 class Letterbox:
     """Hashed by identity, which is quick: `fit` gives the same object for the same sizes."""
@@ -22,16 +33,21 @@ class Letterbox:
     resized_hw: Size
     top: int
     left: int
+    gain_xy: tuple[float, float]
+    """Input pixels per image pixel, for the way back."""
     pad: int = PAD
 
     @staticmethod
     @lru_cache(maxsize=1024)
-    def fit(image_hw: Size, input_hw: Size, pad: int = PAD) -> "Letterbox":
-        """Scale to fit and centre. Sides round half to even; an odd pixel of padding goes bottom or right."""
-        gain = min(input_hw[0] / image_hw[0], input_hw[1] / image_hw[1])
-        height, width = (max(round(side * gain), 1) for side in image_hw)
-        top, left = (input_hw[0] - height) // 2, (input_hw[1] - width) // 2
-        return Letterbox(image_hw, input_hw, (height, width), top, left, pad)
+    def fit(image_hw: Size, input_hw: Size, pad: int = PAD, rule: Resize = "letterbox", margin: int = 0) -> "Letterbox":
+        """Sides round half to even, and an odd pixel of padding goes bottom or right. `margin` is always padding."""
+        gain = min((room - margin) / side for room, side in zip(input_hw, image_hw, strict=True))
+        height, width = (max(int(side * gain) if rule == "corner" else round(side * gain), 1) for side in image_hw)
+        if rule == "stretch":
+            height, width = input_hw
+        top, left = (0, 0) if rule == "corner" else ((input_hw[0] - height) // 2, (input_hw[1] - width) // 2)
+        gain_xy = (gain, gain) if rule in ("centre", "corner") else (width / image_hw[1], height / image_hw[0])
+        return Letterbox(image_hw, input_hw, (height, width), top, left, gain_xy, pad)
 
     def apply(self, image: Array, out: Array | None = None) -> Array:
         """The network's view of an HxWx3 uint8 image."""
@@ -60,9 +76,8 @@ class Letterbox:
 
 @lru_cache(maxsize=512)
 def _operands(box: Letterbox, shape: tuple[int, ...]) -> list[Array]:
-    """The offset, input pixels per image pixel, and the image's corners. Rounded sides give each axis its own gain."""
-    height, width = box.image_hw
-    pairs = (box.left, box.top), (box.resized_hw[1] / width, box.resized_hw[0] / height), (0, 0), (width, height)
+    """The offset, the gain, and the image's corners."""
+    pairs = (box.left, box.top), box.gain_xy, (0, 0), box.image_hw[::-1]
     return [_tiled(x, y, shape) for x, y in pairs]
 
 

@@ -9,7 +9,7 @@ import json
 import re
 import tempfile
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -62,10 +62,12 @@ def write_repository(model: PathLike, repository: PathLike, name: str | None = N
     folder = Path(repository, _model_name(model, name))
     if not is_engine(model):
         source = load_model(model)
-        if description_of(source, model) is None:
-            options = {"batch": STOCK_BATCH, **options}
         files = {"model.onnx": source.SerializeToString()}  # With any external weights folded in.
-        return Written(_add([_served(model, folder, files, options)])[0])
+        entry = None
+        if description_of(source, model) is None and "batch" not in options:
+            with suppress(TrtyoloError):  # Some exports cannot change their batch. Any other error comes again.
+                entry = _served(model, folder, files, {"batch": STOCK_BATCH, **options})
+        return Written(_add([entry or _served(model, folder, files, options)])[0])
 
     engine = Engine.load(model)
     files = {"model.plan": engine.plan, "model.plan.json": read_file(manifest_path(model), "engine description")}

@@ -62,7 +62,8 @@ def logger_of(trt: Any) -> Any:
                 self.errors.append(message.strip().rstrip("."))
             elif int(severity) == int(trt.ILogger.Severity.WARNING) and message not in self._shown:
                 self._shown.add(message)
-                logging.getLogger("trtyolo").warning("TensorRT: %s", message.strip())
+                if "Empty initializer" not in message:  # That is how opset 11 leaves out an input of Resize.
+                    logging.getLogger("trtyolo").warning("TensorRT: %s", message.strip())
 
         def explain(self) -> str:
             reasons = "; ".join(self.errors.copy()) or "it gave no reason"

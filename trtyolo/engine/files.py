@@ -22,7 +22,7 @@ from trtyolo.errors import TrtyoloError
 from trtyolo.model.description import Description, migrate
 from trtyolo.model.head import Head, Task, extras_of
 from trtyolo.model.options import Batch, Precision, Record, as_flags
-from trtyolo.model.thresholds import MAX_DET
+from trtyolo.model.thresholds import MAX_DET, Thresholds
 
 FORMAT = 2
 
@@ -210,4 +210,6 @@ def _describe(header: _Header) -> Description:
     bits = str(8 if arguments.get("int8") else 16 if arguments.get("half") else arguments.get("quantize"))
     precision: Precision = "int8" if "8" in bits else "fp16" if "16" in bits else "fp32"
     batch = Batch(1 if arguments.get("dynamic") else header.batch, header.batch, header.batch)
-    return Description(head, names, header.imgsz, batch, precision, "standard", 0, MAX_DET, classic=True, baked=None)
+    inside = {"conf": arguments.get("conf"), "iou": arguments.get("iou"), "agnostic": arguments.get("agnostic_nms")}
+    baked = Thresholds().updated(**inside) if arguments.get("nms") and not header.end2end else None
+    return Description(head, names, header.imgsz, batch, precision, "standard", 0, MAX_DET, classic=True, baked=baked)

@@ -5,8 +5,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from trtyolo.core.types import Array
-from trtyolo.families import yolov5, yolov8
+from trtyolo.families import decoded, yolov5, yolov8, yolox
 from trtyolo.families.head_layout import Branches, HeadLayout
+from trtyolo.families.trace import Trace
 from trtyolo.model.head import Head
 from trtyolo.model.options import ExportOptions
 from trtyolo.model.preprocess import Preprocess
@@ -16,25 +17,24 @@ from trtyolo.surgery.state import Decoding
 class Family(Decoding, Protocol):
     CODING: type[Any]
     """Its kind of `Head.boxes`."""
-    PREPROCESS: Preprocess
 
     def recognise(self, found: Branches, options: ExportOptions) -> HeadLayout | None:
         """None if the branches are not this family's."""
 
+    def custom(self, layout: HeadLayout, trace: Trace) -> tuple[Preprocess, str] | None:
+        """How the project of such a network feeds it, and that project's name. It may decode in a way of its own."""
+
     def title(self, head: Head) -> str:
         """The models that share this head."""
 
-    def evidence(self, layout: HeadLayout) -> str:
-        """What showed the family."""
-
     def objectness(self, boxes: Array) -> Array:
-        """For INT8: what each anchor's class scores are multiplied by, from [channels, A] box logits."""
+        """For INT8: what each anchor's class scores are multiplied by, from the [channels, A] raw boxes."""
 
     def box_seeds(self, boxes: Array, head: Head, edge_weight: float, random: np.random.Generator) -> Array:
-        """For INT8: random gradients at the box logits, each in proportion to how far it moves the detection."""
+        """For INT8: random gradients at the raw boxes, each in proportion to how far it moves the detection."""
 
 
-FAMILIES: list[Family] = [yolov5, yolov8]
+FAMILIES: list[Family] = [yolov5, yolox, yolov8, decoded]
 
 
 def family_of(head: Head) -> Family:

@@ -1,4 +1,4 @@
-"""Run the export and its conversion on one image, and refuse the conversion if they differ."""
+"""Run the export and the graph that will ship on the same images, and refuse the conversion if they differ."""
 
 from dataclasses import replace
 
@@ -6,83 +6,85 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from trtyolo.core.types import Array, Size
+from trtyolo.core.types import Array
 from trtyolo.errors import TrtyoloError
-from trtyolo.families.export import Export
-from trtyolo.families.head_layout import StockDecoder
+from trtyolo.families.export import Export, is_half
+from trtyolo.media.generated import probe_images
 from trtyolo.model.description import Description
 from trtyolo.model.onnx_file import cpu_session
 from trtyolo.model.options import Batch
-from trtyolo.model.thresholds import Thresholds
-from trtyolo.surgery.graph import subgraph, to_model
+from trtyolo.surgery.graph import subgraph, to_model, widened
 
 _COMPARED = 20
 
 
-def check_model(export: Export, description: Description) -> None:
-    """Checks a twin that ONNX Runtime can run beside the export: its size, and no plugin or threshold."""
-    batch = (
-        export.batch if description.batch == Batch.fixed(export.batch) else 1 if description.batch.largest == 1 else 2
-    )
-    top_k = min(description.top_k, export.head.anchor_count(export.size_hw))
-    twin = replace(description, nms="standard", size_hw=export.size_hw, top_k=top_k, baked=Thresholds(conf=0.0))
-    converted = export.convert(replace(twin, batch=Batch.fixed(batch)))
-    cut = [tensor.name for tensor in export.trace.convolutions]
-    if export.trace.protos is not None:
-        cut.append(export.trace.protos.name)
+def check_model(export: Export, model: onnx.ModelProto, description: Description) -> None:
+    """A static export cannot run at another size. Then the same rewrites are checked at its own, and `model` is run."""
+    if description.size_hw != export.size_hw and export.entry.fixed_hw:
+        if not all(np.isfinite(values).all() for values in _run(export, model, description)[1][-1].values()):
+            raise _refusal(export, "results")
+        top_k = min(description.top_k, export.head.anchor_count(export.size_hw))
+        description = replace(description, size_hw=export.size_hw, top_k=top_k, batch=Batch(1, 2, 2))
+        model = export.convert(description)
 
-    bgr = _probe_image(export.size_hw)
-    (planes,) = description.preprocess.normalize(bgr[None])
-    theirs = _run_stock(export, planes, cut)
-    inner = [tensor.name for tensor in export.trace.convolutions]
-    converted.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
-    session = cpu_session(converted, optimize=False)
-    wanted = ["num_dets", "det_boxes", "det_scores", "det_classes", *inner, *["protos"][: len(cut) - len(inner)]]
-    feed = {"images": np.stack([planes if description.classic else bgr] * batch)}
-    count, boxes, scores, classes, *ours = (result[-1] for result in session.run(wanted, feed))
+    layout, protos = export.layout, [export.protos] if export.protos else []
+    table = layout.table if description.size_hw == export.size_hw else None
+    names = list(dict.fromkeys([*layout.ends, *protos, *(table.tensors if table else ())]))
+    # The converted model computes in FP32, and an FP16 export's own rounding can grow past any tolerance.
+    half, quantized = is_half(export.model), any(node.op == "DequantizeLinear" for node in export.trace.graph.nodes)
+    stock = export.untouched(names)
+    session = cpu_session(widened(stock) if half else stock, export.label, optimize=False)
+    entry = replace(export.entry, dtype=np.dtype(np.float32)) if export.entry.dtype == np.float16 else export.entry
+    tolerance, preprocess = 0.05 if half or quantized else 1e-3, description.preprocess
 
-    rounded = _is_half(export) or any(node.op == "DequantizeLinear" for node in export.graph.nodes)
-    tolerance = 0.05 if rounded else 1e-3
-    for mine, original in zip(ours, theirs, strict=False):
-        if not np.abs(mine - original[0]).max() <= tolerance * max(np.abs(original).max(), 1):
-            raise _refusal(export, "last convolutions")
-    if table := export.layout.decoded:
-        # Through the export's decoding alone, which leaves out any Q/DQ in the decoding, as the converted model does.
-        rows = StockDecoder(export.graph, export.trace, export.label)(
-            {name: logits[0] for name, logits in zip(inner, theirs, strict=False)}
-        )
-        stock_boxes, stock_scores = table.boxes(rows), table.scores(rows, export.head)
-        for index in range(min(count.item(), _COMPARED)):
-            near = np.abs(stock_boxes - boxes[index]).max(axis=1) <= tolerance * max(export.size_hw)
-            if not (np.abs(stock_scores[near, classes[index]] - scores[index]) <= tolerance).any():
-                raise _refusal(export, "boxes")
-        if not abs(stock_scores.max() - scores[0]) <= tolerance:
-            raise _refusal(export, "best scores")
+    for image, ours in zip(*_run(export, model, description), strict=True):
+        feed = entry.feed(preprocess.resize_all([image] * export.batch, description.size_hw), preprocess)
+        theirs = dict(zip(names, session.run(names, feed), strict=True))
+        for name, wanted in (layout.raw_head(theirs) | ({"protos": theirs[protos[0]][0]} if protos else {})).items():
+            if not np.abs(ours[name] - wanted).max() <= tolerance * max(np.abs(wanted).max(), 1):
+                raise _refusal(export, "last layers")
+        # Q/DQ in the export's decoding goes with that decoding, and `read_head` has compared what is left.
+        if table and "num_dets" in ours and not quantized:
+            _compare_boxes(export, ours, table.raw_head(theirs), tolerance, description)
 
 
-def _probe_image(size_hw: Size) -> Array:
-    """Coloured blocks, so that channels and axes in the wrong order show."""
-    blocks = np.random.default_rng(0).integers(0, 256, (7, 5, 3), np.uint8)
-    rows, columns = (np.arange(side) * count // side for side, count in zip(size_hw, (7, 5), strict=True))
-    return blocks[rows][:, columns]
+def _run(
+    export: Export, model: onnx.ModelProto, description: Description
+) -> tuple[list[Array], list[dict[str, Array]]]:
+    """The images, of which there are two if the batch allows, and the converted model's outputs for each."""
+    count = max(description.batch.smallest, min(description.batch.largest, 2))
+    images = probe_images(description.size_hw, min(count, 2))
+    if description.nms == "plugin":  # ONNX Runtime cannot run it.
+        raw = [output.name for output in model.graph.output if output.name.startswith("raw_")]
+        model = to_model(subgraph(gs.import_onnx(model), raw))
+    feed = {"images": description.images_input([images[0]] * (count - 1) + images[-1:])}
+    if not description.baked:
+        shapes = {"conf": (0, 1), "iou": (1, 1), "agnostic": (0, 1), "classes": (1, description.head.classes)}
+        feed |= {name: np.full((count, width), value, np.float32) for name, (value, width) in shapes.items()}
+    names = [output.name for output in model.graph.output]
+    results = cpu_session(model, optimize=False).run(names, feed)
+    return images, [
+        {name: rows[row] for name, rows in zip(names, results, strict=True)} for row in (0, -1)[: len(images)]
+    ]
 
 
-def _run_stock(export: Export, planes: Array, names: list[str]) -> list[Array]:
-    # The twin computes in FP32, and an FP16 export's own rounding can grow past any tolerance.
-    graph = subgraph(export.graph if _is_half(export) else gs.import_onnx(export.model), names)
-    return cpu_session(to_model(graph), export.label, optimize=False).run(
-        None, {graph.inputs[0].name: np.stack([planes] * export.batch)}
-    )
-
-
-def _is_half(export: Export) -> bool:
-    graph = export.model.graph
-    types = [tensor.data_type for tensor in graph.initializer] + [one.type.tensor_type.elem_type for one in graph.input]
-    return onnx.TensorProto.FLOAT16 in types
+def _compare_boxes(
+    export: Export, ours: dict[str, Array], theirs: dict[str, Array], tolerance: float, description: Description
+) -> None:
+    boxes, scores, count = theirs["raw_boxes"].T, theirs["raw_scores"], ours["num_dets"].item()
+    for box, score, class_id in zip(
+        *(ours[f"det_{name}"][: min(count, _COMPARED)] for name in ("boxes", "scores", "classes")), strict=True
+    ):
+        near = np.abs(boxes - box).max(axis=1) <= tolerance * max(*export.size_hw, *np.abs(box))
+        if not (np.abs(scores[class_id, near] - score) <= tolerance).any():
+            raise _refusal(export, "boxes")
+    conf = description.baked.conf if description.baked else 0
+    if not abs(max(scores.max(), conf) - max(ours["det_scores"][0], conf)) <= tolerance:
+        raise _refusal(export, "best scores")
 
 
 def _refusal(export: Export, what: str) -> TrtyoloError:
     return TrtyoloError(
         f"On a probe image, the converted model's {what} differ from those of {export.label}, or are not numbers, "
-        "so nothing was written. Export the model again in FP32 with the stock exporter."
+        "so nothing was written. Export the model again in FP32, with the batch and size that you need."
     )

@@ -1,6 +1,8 @@
 """Open a stock export and find out what it is."""
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from importlib.metadata import version
 
 import numpy as np
@@ -8,18 +10,20 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from trtyolo.core.letterbox import USUAL_SIZE
-from trtyolo.core.types import Size
+from trtyolo.core.types import Array, Size
 from trtyolo.errors import TrtyoloError
 from trtyolo.families import family_of
-from trtyolo.families.head_layout import HeadLayout
-from trtyolo.families.read_head import read_head
+from trtyolo.families.head_layout import HeadLayout, Values
+from trtyolo.families.read_head import class_origins, read_head
+from trtyolo.families.read_input import ImageInput, UnsettledInputError, custom_of, read_input
 from trtyolo.families.trace import Trace, trace_head
 from trtyolo.model.description import Description
 from trtyolo.model.head import Head
-from trtyolo.model.onnx_file import class_names, describe, exported_size, metadata
+from trtyolo.model.onnx_file import class_names, cpu_session, describe, exported_size, metadata
 from trtyolo.model.options import MAX_BATCH, MAX_SIDE, Batch, ExportOptions, GraphOptions
+from trtyolo.model.preprocess import Preprocess
 from trtyolo.model.thresholds import MAX_DET
-from trtyolo.surgery.graph import Graph, Node, UnknownGraph, constant, to_model
+from trtyolo.surgery.graph import Graph, Node, UnknownGraph, constant, subgraph, to_model
 from trtyolo.surgery.normalize import normalize
 from trtyolo.surgery.rewrites import run_rewrites
 from trtyolo.surgery.state import Surgery
@@ -32,14 +36,15 @@ class Export:
     model: onnx.ModelProto
     """As the user gave it."""
     label: str
-    graph: Graph
-    """Normalized. Rewrites work on copies."""
+    entry: ImageInput
     trace: Trace
+    """Its graph is normalized. Rewrites work on copies."""
     layout: HeadLayout
+    preprocess: Preprocess
     class_names: tuple[str, ...]
     size_hw: Size
     evidence: dict[str, str]
-    """How the family, task, size, strides and classes were determined."""
+    """How the family, task, input, size, strides and classes were determined."""
 
     @property
     def head(self) -> Head:
@@ -47,7 +52,15 @@ class Export:
 
     @property
     def batch(self) -> int:
-        return int(self.graph.inputs[0].shape[0])
+        return self.entry.batch or 1
+
+    @property
+    def protos(self) -> str | None:
+        return None if self.trace.protos is None else str(self.trace.protos.name)
+
+    def untouched(self, names: Sequence[str]) -> onnx.ModelProto:
+        """The user's own nodes, from the export's input to these tensors."""
+        return to_model(subgraph(gs.import_onnx(self.model), list(dict.fromkeys(names))))
 
     def plan(self, options: GraphOptions) -> Description:
         """What converting with these options will give."""
@@ -64,12 +77,14 @@ class Export:
             max_det=max_det,
             classic=bool(options.classic),
             baked=options.baked,
-            preprocess=family_of(self.head).PREPROCESS,
+            preprocess=self.preprocess,
         )
 
     def surgery(self, description: Description) -> Surgery:
-        protos = None if self.trace.protos is None else self.trace.protos.name
-        return Surgery(self.graph, description, family_of(self.head), self.layout.branches, protos, self.label)
+        layout = self.layout
+        return Surgery(
+            self.trace.graph, description, family_of(self.head), layout.ends, layout.join, self.protos, self.label
+        )
 
     def convert(self, description: Description) -> onnx.ModelProto:
         """The converted model, in FP32."""
@@ -86,22 +101,62 @@ def default_top_k(size_hw: Size) -> int:
     return int(np.clip(round(size_hw[0] * size_hw[1] / 640**2), 1, 3)) * 1024
 
 
-def read_export(model: onnx.ModelProto, label: str, options: ExportOptions) -> Export:
-    graph = import_valid(model, label)
-    refuse_unsupported(graph, label)
+def read_export(model: onnx.ModelProto, label: str, options: ExportOptions, size_hw: Size | None = None) -> Export:
+    """An export with a dynamic size is read at `size_hw`, if that is given."""
+    graph, facts = import_valid(model, label), metadata(model)
+    entry = refuse_unsupported(model, graph, label)
     if options.outputs:
         _keep_outputs(graph, list(options.outputs), label)
-    size_hw, size_evidence = _input_size(graph, model)
+    size_hw, size_evidence = _input_size(entry, facts, size_hw)
+    paddle = "paddle" in f"{model.producer_name} {model.graph.name}".lower()
+
+    @cache
+    def network() -> Callable[[Array], Values]:
+        """Only a head that hides its anchors or its need of NMS is run whole, and those all have the usual custom."""
+        preprocess, _ = read_input(graph, entry, (Preprocess(), "most"), options, label)
+        names = [tensor.name for tensor in trace.sources]
+        session, image_input = cpu_session(to_model(subgraph(graph, names)), label), graph.inputs[0]
+        return lambda image: dict(
+            zip(
+                names,
+                session.run(
+                    names, {image_input.name: preprocess.normalize(image[None]).repeat(image_input.shape[0], 0)}
+                ),
+                strict=True,
+            )
+        )
+
     try:
         normalize(graph, size_hw, label)
         trace = trace_head(graph)
-        layout = read_head(graph, trace, size_hw, options, label)
+        layout = read_head(trace, facts, options, lambda image: network()(image), label, is_half(model))
+        if paddle and options.input_range is None:
+            raise UnsettledInputError(
+                f"{label} comes from PaddlePaddle, some of whose detectors take a mean and a deviation that the file "
+                "does not hold. Give --input-range, with any --mean, --std and --resize of its own project's."
+            )
+        preprocess, input_evidence = read_input(graph, entry, custom_of(layout, trace, facts), options, label)
     except UnknownGraph as found:
         raise TrtyoloError(f"{label} has no YOLO head that trtyolo knows: {found}. {SUPPORTED}") from None
-    names = class_names(metadata(model), layout.head.classes)
-    evidence = _evidence(trace, layout, named=names is not None) | {"size": size_evidence}
-    names = names or tuple(map(str, range(layout.head.classes)))
-    return Export(model, label, graph, trace, layout, names, size_hw, evidence)
+    names, name_evidence = _class_names(facts, layout, trace, label)
+    evidence = _evidence(layout, name_evidence) | {"size": size_evidence, "input": input_evidence}
+    return Export(model, label, entry, trace, layout, preprocess, names, size_hw, evidence)
+
+
+def is_half(model: onnx.ModelProto) -> bool:
+    graph = model.graph
+    types = [tensor.data_type for tensor in graph.initializer] + [one.type.tensor_type.elem_type for one in graph.input]
+    return onnx.TensorProto.FLOAT16 in types
+
+
+def _class_names(facts: Mapping[str, str], layout: HeadLayout, trace: Trace, label: str) -> tuple[tuple[str, ...], str]:
+    """Metadata may have been written before a step picked or reordered the classes."""
+    names, count = class_names(facts) or (), layout.head.classes
+    if origins := class_origins(layout, trace, len(names), label):
+        return tuple(names[origin] for origin in origins), "names from metadata, as the export picks them"
+    if len(names) == count:
+        return names, "names from metadata"
+    return tuple(map(str, range(count))), "metadata does not name them"
 
 
 def _keep_outputs(graph: Graph, names: list[str], label: str) -> None:
@@ -112,39 +167,31 @@ def _keep_outputs(graph: Graph, names: list[str], label: str) -> None:
     graph.cleanup()
 
 
-def _input_size(graph: Graph, model: onnx.ModelProto) -> tuple[Size, str]:
-    height, width = graph.inputs[0].shape[2:]
-    if all(isinstance(side, int) and side > 0 for side in (height, width)):
-        return (height, width), "the input's shape"
-    # A dynamic export is read at its own size, so that a size it cannot take is refused like any other.
-    if size_hw := exported_size(metadata(model)):
+def _input_size(entry: ImageInput, facts: Mapping[str, str], wanted: Size | None) -> tuple[Size, str]:
+    if entry.fixed_hw:
+        return entry.fixed_hw, "the input's shape"
+    if size_hw := wanted or exported_size(facts):
         return size_hw, "metadata; the input is dynamic"
     return USUAL_SIZE, "the usual size; the input is dynamic and has no metadata, so --size decides"
 
 
-def _evidence(trace: Trace, layout: HeadLayout, named: bool) -> dict[str, str]:
-    head = layout.head
-    ending = "no selection"
-    if head.nms_free:
-        ending = "TopK and no NMS"
-    elif trace.operators & {"NonZero", "NonMaxSuppression", "EfficientNMS_TRT"}:
-        ending = "an NMS, which conversion replaces"
+def _evidence(layout: HeadLayout, names: str) -> dict[str, str]:
     tasks = {
         "detect": "box and class channels only",
         "segment": "a prototype output, and as many coefficients",
-        "pose": "a third branch that decodes to points",
+        "pose": "further channels that are points",
         "obb": "a third branch of one channel that turns the box",
     }
-    counted = "the channels that feed the scores" if layout.decoded else "the channels beside the boxes"
+    counted = "the channels that feed the scores" if layout.table else "the channels beside the boxes"
     return {
-        "family": f"{family_of(head).evidence(layout)}; the export ends in {ending}",
-        "task": tasks[head.task],
-        "strides": "the grids of the last convolutions: " + ", ".join(f"{h}x{w}" for h, w in trace.levels),
-        "classes": f"{counted}; " + ("names from metadata" if named else "metadata does not name them"),
+        "family": layout.evidence,
+        "task": tasks[layout.head.task],
+        "strides": "the grids of the last convolutions",
+        "classes": f"{counted}; {names}",
     }
 
 
-SUPPORTED = "trtyolo converts YOLOv5 to YOLO26 exports for detection, segmentation, pose and rotated boxes."
+SUPPORTED = "trtyolo converts YOLO exports for detection, segmentation, pose and rotated boxes."
 _RUNTIME_QUANTIZED = {"ConvInteger", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul", "MatMulInteger"}
 
 
@@ -166,7 +213,7 @@ def import_valid(model: onnx.ModelProto, label: str) -> Graph:
         raise TrtyoloError(f"{label} is not a valid ONNX model ({reason}). Export it again.") from None
 
 
-def refuse_unsupported(graph: Graph, label: str) -> None:
+def refuse_unsupported(model: onnx.ModelProto, graph: Graph, label: str) -> ImageInput:
     operators = {node.op for node in graph.nodes}
     found = sorted(operators & _RUNTIME_QUANTIZED)
     if found or any(map(_is_asymmetric, graph.nodes)):
@@ -176,19 +223,19 @@ def refuse_unsupported(graph: Graph, label: str) -> None:
         )
     if "GridSample" in operators:
         raise TrtyoloError(f"{label} has a transformer decoder, as RT-DETR does, and no YOLO head. {SUPPORTED}")
-    flat = all(tensor.shape and len(tensor.shape) == 2 for tensor in graph.outputs)
-    if graph.outputs and flat and not operators & {"NonMaxSuppression", "TopK"}:
+    entry = ImageInput.of(model, label)
+    pooled = operators & {"GlobalAveragePool", "Gemm", "ReduceMean"} and not operators & {"NonMaxSuppression", "TopK"}
+    rows = [tensor.shape[0] if len(tensor.shape or ()) == 2 else -1 for tensor in graph.outputs]
+    if rows and pooled and all(count == entry.batch or not isinstance(count, int) for count in rows):
         raise TrtyoloError(f"{label} gives one row of scores an image: it is a classifier. {SUPPORTED}")
-    shapes = [tensor.shape for tensor in graph.inputs]
-    if len(shapes) != 1 or not shapes[0] or len(shapes[0]) != 4 or shapes[0][1] != 3:
-        raise TrtyoloError(f"{label} takes {shapes}, not one [batch, 3, height, width] image. {SUPPORTED}")
-    limits = zip(shapes[0], (MAX_BATCH, 3, MAX_SIDE, MAX_SIDE), strict=True)
-    if any(isinstance(size, int) and size > limit for size, limit in limits):
+    if entry.batch > MAX_BATCH or max(entry.size_hw) > MAX_SIDE:
         raise TrtyoloError(
-            f"{label} takes {shapes[0]}. Export it with a batch up to {MAX_BATCH} and sides up to {MAX_SIDE}."
+            f"{label} takes {graph.inputs[0].shape}. Export it with a batch up to {MAX_BATCH} "
+            f"and sides up to {MAX_SIDE}."
         )
     if graph.opset < 11:
         raise TrtyoloError(f"{label} uses ONNX opset {graph.opset}. Export it again with opset 12 to 20.")
+    return entry
 
 
 def _is_asymmetric(node: Node) -> bool:

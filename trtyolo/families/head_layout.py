@@ -1,90 +1,134 @@
-"""Which tensors of an export are its head, and the export's own decoding of them."""
+"""Which tensors of an export make its raw head, and how: as arrays for the checks, and as nodes for surgery."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from trtyolo.core.types import Array
+from trtyolo.families.table import StockDecoding, Table, named_raw
 from trtyolo.families.trace import Trace
-from trtyolo.model.head import Head
-from trtyolo.model.onnx_file import cpu_session
-from trtyolo.surgery.graph import Graph, Tensor, producer, reroute, subgraph, to_model
+from trtyolo.model.head import AnchorFree, Decoded, Head, LogSize
+from trtyolo.surgery.ops import Ops, Value
+from trtyolo.surgery.state import Logits
+
+Values: TypeAlias = Mapping[str, Array]
 
 
 @dataclass(frozen=True)
-class DecodedLayout:
-    """How to read the export's decoded tensor. Only the checks use it."""
+class Branch:
+    """Some channels of one grid of logits, each perhaps scaled and shifted."""
 
-    corners: bool
-    """Boxes are x1, y1, x2, y2, and not centre and size."""
-    unit_xy: Array
-    """Pixels per unit: one, unless coordinates are normalised."""
-    first_score: int
+    name: str
+    width: int
+    channels: tuple[int, ...] | None = None
+    """None for all of them, in order."""
+    gain: tuple[float, ...] | None = None
+    offset: tuple[float, ...] | None = None
 
-    def boxes(self, rows: Array) -> Array:
-        first, second = rows[:, :2] * self.unit_xy, rows[:, 2:4] * self.unit_xy
-        return np.hstack([first, second] if self.corners else [first - second / 2, first + second / 2])
+    def picked(self, channels: Sequence[int]) -> "Branch":
+        """With just these of its own channels, in this order."""
+        own = self.channels or range(self.width)
+        gain, offset = (values and tuple(values[i] for i in channels) for values in (self.gain, self.offset))
+        return Branch(self.name, len(channels), tuple(own[i] for i in channels), gain, offset)
 
-    def scores(self, rows: Array, head: Head) -> Array:
-        objectness = rows[:, 4:5] if self.first_score == 5 else 1
-        return rows[:, self.first_score : self.first_score + head.classes] * objectness
+    def array(self, values: Values) -> Array:
+        grid = values[self.name][0].astype(np.float32)
+        return self._adjusted(grid if self.channels is None else grid[list(self.channels)])
 
-    def extras(self, rows: Array, head: Head) -> Array:
-        extras = rows[:, self.first_score + head.classes :]
-        if head.keypoint_shape:
-            points, values = head.keypoint_shape
-            return extras * np.tile([*self.unit_xy, 1][:values], points)
-        return extras
+    def node(self, ops: Ops) -> Value:
+        grid = ops[self.name]
+        return self._adjusted(
+            grid if self.channels is None else ops("Gather", grid, np.array(self.channels, np.int32), axis=1)
+        )
+
+    def _adjusted(self, grid: Any) -> Any:
+        shape = (1,) * (len(grid.shape) - 3) + (-1, 1, 1)
+        if self.gain:
+            grid = grid * np.array(self.gain, np.float32).reshape(shape)
+        return grid + np.array(self.offset, np.float32).reshape(shape) if self.offset else grid
+
+
+@dataclass(frozen=True)
+class Branches:
+    """An export's logits, in order: what a family recognises its head from."""
+
+    trace: Trace
+    levels: list[list[Branch]]
+    """By stride; then boxes, objectness, classes and extras where the export decodes, or else as it gives them."""
+    strides: tuple[int, ...]
+    metadata: Mapping[str, str]
+    decoding: StockDecoding | None = None
+    sigmoid: Mapping[str, Array] = field(default_factory=dict)
+    """Where it does not decode: which of each branch's channels it gives after a sigmoid."""
+    respond: Callable[[Array], Values] | None = None
+    """Where it does not decode: the logits for a BGR image of the input's size."""
+
+    @property
+    def widths(self) -> list[int]:
+        return [branch.width for branch in self.levels[0]]
 
 
 @dataclass(frozen=True)
 class HeadLayout:
     head: Head
-    branches: list[list[str]]
-    """For each stride, the last convolutions' outputs: boxes, classes, and any extras; or one for all."""
-    decoded: DecodedLayout | None
+    levels: list[list[Branch]]
+    """For each stride: one branch for an anchor-based head; or boxes, any objectness, classes and any extras."""
+    table: Table | None = None
     """None if the export stops at its logits."""
-
-
-class StockDecoder:
-    """The export's own decoding, from the last convolutions on, as a function of their logits."""
-
-    def __init__(self, graph: Graph, trace: Trace, label: str) -> None:
-        self.shapes = {tensor.name: tuple(tensor.shape) for tensor in trace.convolutions}
-        self._cells = trace.cells
-        decoding = subgraph(graph, [tensor.name for tensor in trace.decoded], list(self.shapes))
-        for node in decoding.nodes:  # Rounding would blur the constants that are read here.
-            source = producer(node.inputs[0]) if node.op == "DequantizeLinear" else None
-            if source is not None and source.op == "QuantizeLinear":
-                reroute(node.outputs[0], source.inputs[0])
-        self._session = cpu_session(to_model(decoding), label, optimize=False, threads=1)
-
-    def __call__(self, logits: Mapping[str, Array | float]) -> Array:
-        """The [A, channels] table for one image's logits, which are zero where not given."""
-        feed = {name: np.full(shape, logits.get(name, 0), np.float32) for name, shape in self.shapes.items()}
-        return _as_rows(self._session.run(None, feed), self._cells)
-
-
-def _as_rows(decoded: list[Array], cells: int) -> Array:
-    """The first image of the decoded tensors, as [A, channels]."""
-    parts = [part[0].T if part.shape[1] % cells else part[0] for part in decoded]
-    return np.hstack(parts).astype(np.float32)
-
-
-@dataclass(frozen=True)
-class Branches:
-    """An export's last convolutions, in order: what a family recognises its head from."""
-
-    trace: Trace
-    levels: list[list[Tensor]]
-    """By stride, then in the order of the channels that they feed."""
-    strides: tuple[int, ...]
-    widths: list[int]
-    """The channels of each branch, which are the same at every stride."""
-    decoder: StockDecoder | None = None
-    decoded: DecodedLayout | None = None
+    evidence: str = ""
 
     @property
-    def names(self) -> list[list[str]]:
-        return [[tensor.name for tensor in level] for level in self.levels]
+    def keeps_decoding(self) -> bool:
+        return isinstance(self.head.boxes, Decoded)
+
+    @property
+    def ends(self) -> list[str]:
+        """The tensors that the raw head is made of."""
+        if self.table and self.keeps_decoding:
+            return list(self.table.tensors)
+        return [branch.name for level in self.levels for branch in level]
+
+    def join(self, ops: Ops) -> Logits:
+        if self.table and self.keeps_decoding:
+            for branch in chain.from_iterable(self.levels):
+                _end_reduced_precision(ops[branch.name])
+            return self.table.join(ops)
+        levels = [self._split([branch.node(ops) for branch in level]) for level in self.levels]
+        joined = [
+            ops.concat([part.reshape(part.shape[1], -1) for part in parts]) for parts in zip(*levels, strict=True)
+        ]
+        return Logits(joined[0], joined[1], joined[2] if joined[2:] else None)
+
+    def raw_head(self, values: Values) -> dict[str, Array]:
+        """The `raw_*` outputs for the first image, from the export's own values of `ends`."""
+        if self.table and self.keeps_decoding:
+            return self.table.raw_head(values)
+        head, levels = self.head, []
+        for level in self.levels:
+            grid = np.concatenate([branch.array(values) for branch in level])
+            by_anchor = grid.reshape(head.anchors_per_cell, len(grid) // head.anchors_per_cell, -1)
+            levels.append(np.hstack(list(by_anchor)))
+        boxes = self.levels[0][0].width if isinstance(head.boxes, AnchorFree) else 5
+        return named_raw(np.split(np.hstack(levels), [boxes, boxes + head.classes]))
+
+    def _split(self, level: list[Value]) -> list[Value]:
+        """One stride as boxes, classes and any extras, each [B, channels, ...]."""
+        head = self.head
+        if isinstance(head.boxes, LogSize):
+            return [level[0].ops.concat(level[:2], axis=1), *level[2:]]
+        if not head.anchors:
+            return level
+        channels = level[0].shape[1] // head.anchors_per_cell
+        grid = level[0].reshape(head.anchors_per_cell, channels, -1).transpose(0, 2, 1, 3)  # [B, channels, na, h * w]
+        return grid.split(*filter(None, [5, head.classes, channels - 5 - head.classes]), axis=1)
+
+
+def _end_reduced_precision(logits: Value) -> None:
+    """A cast marks where FP16 stops, so that the decoding after it stays in FP32."""
+    readers = list(logits.tensor.outputs)
+    wide = logits.cast(np.float32).tensor
+    for reader in readers:
+        reader.inputs = [wide if tensor is logits.tensor else tensor for tensor in reader.inputs]

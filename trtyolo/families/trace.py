@@ -1,108 +1,156 @@
-"""Find the head by structure: its last convolutions, and the tensor in which the export decodes them."""
+"""Find the head by structure: the tensors that hold its logits, and what the export does after them."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+
+import onnx
 
 from trtyolo.core.types import Size
-from trtyolo.surgery.graph import Graph, Node, Tensor, is_static, producer
+from trtyolo.surgery.graph import (
+    TRANSPARENT,
+    Graph,
+    Node,
+    Tensor,
+    UnknownGraph,
+    is_dfl,
+    is_static,
+    producer,
+    variable_inputs,
+)
 
-_SELECTING = {"TopK", "ArgMax", "ReduceMax", "NonZero", "NonMaxSuppression"}
-_REARRANGING = {"Reshape", "Transpose", "Cast", "Identity", "QuantizeLinear", "DequantizeLinear"}
-_ACTIVATIONS = {"Mul", "Relu", "LeakyRelu", "HardSwish"}
+SELECTING = frozenset({"TopK", "ArgMax", "ReduceMax", "NonZero", "NonMaxSuppression", "plugin"})
+_LINEAR = {"Add", "Sub", "Mul", "Div", "BatchNormalization", "Gather", "Slice"}
 
 
 @dataclass(frozen=True)
 class Lineage:
-    """What lies between a tensor and the nearest convolutions above it."""
+    """What lies between a tensor and the nearest logits above it."""
 
-    convolutions: tuple[str, ...] = ()
-    """Their outputs, in the order in which they are joined."""
+    sources: tuple[str, ...] = ()
+    """In the order in which they are joined."""
     operators: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
 class Trace:
-    levels: dict[Size, list[Tensor]]
-    """The outputs of the last convolutions, by their grid."""
-    protos: Tensor | None
-    decoded: list[Tensor]
-    """A row or column an anchor, boxes first. Empty if the export stops before decoding."""
+    graph: Graph
     outputs: list[Tensor]
+    """Apart from the prototypes."""
+    protos: Tensor | None
     lineage: dict[str, Lineage]
-    dfl: Node | None
+
+    @cached_property
+    def sources(self) -> list[Tensor]:
+        """The last convolutions' outputs, after any step that only scales, shifts or picks their channels."""
+        tensors = self.graph.tensors()
+        names = dict.fromkeys(name for output in self.outputs for name in self.lineage[output.name].sources)
+        return [tensors[name] for name in names]
+
+    @cached_property
+    def levels(self) -> list[list[Tensor]]:
+        """The sources by grid, finest first."""
+        if not all(is_static(tensor) and len(tensor.shape) == 4 for tensor in self.sources):
+            return []
+        grids = sorted({tuple(tensor.shape[2:]) for tensor in self.sources}, reverse=True)
+        return [[tensor for tensor in self.sources if tuple(tensor.shape[2:]) == grid] for grid in grids]
 
     @property
-    def convolutions(self) -> list[Tensor]:
-        return [tensor for level in self.levels.values() for tensor in level]
-
-    @property
-    def cells(self) -> int:
-        return sum(height * width for height, width in self.levels)
+    def size_hw(self) -> Size:
+        height, width = self.graph.inputs[0].shape[2:]
+        return height, width
 
     @property
     def operators(self) -> set[str]:
+        """Those after the logits."""
         return {op for tensor in self.outputs for op in self.lineage[tensor.name].operators}
+
+    def is_selected(self, tensor: Tensor) -> bool:
+        """Whether it comes after the export has begun to choose among anchors or classes."""
+        return bool(self.lineage[tensor.name].operators & SELECTING)
+
+    def strides(self, levels: list[list[Tensor]]) -> tuple[int, ...]:
+        height, width = self.size_hw
+        grids = [tuple(level[0].shape[2:]) for level in levels]
+        strides = tuple(height // rows for rows, _ in grids)
+        if any((h * stride, w * stride) != (height, width) for (h, w), stride in zip(grids, strides, strict=True)):
+            raise UnknownGraph(f"its grids {grids} do not divide its input of {height}x{width}")
+        return strides
 
 
 def trace_head(graph: Graph) -> Trace:
-    lineage, dfl = _lineages(graph)
-    protos = next(filter(_is_activation_map, graph.outputs), None)
-    outputs = [tensor for tensor in graph.outputs if tensor is not protos]
-    tensors = graph.tensors()
-    last = dict.fromkeys(name for output in outputs for name in lineage[output.name].convolutions)
-    levels = defaultdict(list)
-    if all(is_static(tensors[name]) and len(tensors[name].shape) == 4 for name in last):
-        for tensor in map(tensors.get, last):
-            levels[tensor.shape[2], tensor.shape[3]].append(tensor)
-    cells = sum(height * width for height, width in levels)
-
-    def is_table(tensor: Tensor) -> bool:
-        if not (cells and is_static(tensor) and len(tensor.shape) == 3):
-            return False
-        return not lineage[tensor.name].operators & _SELECTING and any(n % cells == 0 for n in tensor.shape[1:])
-
-    def is_scored(tensor: Tensor) -> bool:
-        return "Sigmoid" in lineage[tensor.name].operators
-
-    joins = [node.outputs[0] for node in graph.nodes if node.op == "Concat"]
-    joins = [t for t in joins if is_table(t) and is_scored(t) and len(lineage[t.name].convolutions) == len(last)]
-    if joins:
-        decoded = [max(joins, key=lambda tensor: tensor.shape[1] * tensor.shape[2])]
-    else:  # Some exports give boxes and scores as outputs of their own.
-        decoded = sorted(filter(is_table, outputs), key=is_scored)
-        if not any(map(is_scored, decoded)):
-            decoded = []
-    return Trace(dict(levels), protos, decoded, outputs, lineage, dfl)
-
-
-def _lineages(graph: Graph) -> tuple[dict[str, Lineage], Node | None]:
     lineage: dict[str, Lineage] = defaultdict(Lineage)
-    dfl = None
     for node in graph.nodes:
-        if node.op == "Conv" and not _is_dfl(node):
+        if _gives_logits(node, lineage):
             lineage[node.outputs[0].name] = Lineage((node.outputs[0].name,))
             continue
-        if node.op == "Conv":
-            dfl = node
         above = [lineage[tensor.name] for tensor in node.inputs]
-        convolutions = tuple(dict.fromkeys(name for one in above for name in one.convolutions))
-        operators = frozenset({node.op}).union(*(one.operators for one in above))
+        sources = tuple(dict.fromkeys(name for one in above for name in one.sources))
+        operators = frozenset({"plugin" if is_plugin(node) else node.op}).union(*(one.operators for one in above))
         for tensor in node.outputs:
-            lineage[tensor.name] = Lineage(convolutions, operators)
-    return lineage, dfl
+            lineage[tensor.name] = Lineage(sources, operators)
+    maps = {output.name: found for output in graph.outputs if (found := _activation_map(output, lineage))}
+    if len(maps) != 1 or len(graph.outputs) == 1:
+        return Trace(graph, list(graph.outputs), None, lineage)
+    ((name, protos),) = maps.items()
+    return Trace(graph, [output for output in graph.outputs if output.name != name], protos, lineage)
 
 
-def _is_dfl(convolution: Node) -> bool:
-    """Exports write the expectation as a convolution with one output, straight after a softmax."""
-    shape = convolution.inputs[1].shape
-    return bool(shape) and shape[0] == 1 and _made_by(convolution.inputs[0]) == "Softmax"
+def is_plugin(node: Node) -> bool:
+    return "NMS" in node.op and not onnx.defs.has(node.op)
 
 
-def _is_activation_map(tensor: Tensor) -> bool:
-    return is_static(tensor) and len(tensor.shape) == 4 and _made_by(tensor) in _ACTIVATIONS
+def is_channelwise(node: Node) -> bool:
+    """Whether it only scales, shifts or picks the channels of one grid, which nothing else reads."""
+    inputs, result = variable_inputs(node), node.outputs[0]
+    if node.op not in _LINEAR or len(inputs) != 1 or len(inputs[0].outputs) != 1:
+        return False
+    if not (is_static(result) and is_static(inputs[0]) and len(result.shape) == 4):
+        return False
+    same_grid = [result.shape[0], *result.shape[2:]] == [inputs[0].shape[0], *inputs[0].shape[2:]]
+    if node.op == "Gather":
+        return same_grid and node.attrs.get("axis", 0) % 4 == 1
+    if node.op == "Slice":
+        return same_grid and result.shape[1] < inputs[0].shape[1]
+    constants = [tensor.shape for tensor in node.inputs if tensor is not inputs[0]]
+    uniform = node.op == "BatchNormalization" or all(prod(shape[-2:]) == 1 for shape in constants)
+    return same_grid and uniform and (node.op != "Div" or node.inputs[0] is inputs[0])
 
 
-def _made_by(tensor: Tensor) -> str | None:
-    while (node := producer(tensor)) is not None and node.op in _REARRANGING:
+def dfl_convolution(graph: Graph) -> Node | None:
+    return next((node for node in graph.nodes if node.op == "Conv" and is_dfl(node)), None)
+
+
+def _gives_logits(node: Node, lineage: Mapping[str, Lineage]) -> bool:
+    if node.op == "Conv":
+        return not is_dfl(node)
+    inputs, result = variable_inputs(node), node.outputs[0]
+    if len(inputs) != 1 or not (above := lineage[inputs[0].name]).sources:
+        return False
+    if not above.operators and is_channelwise(node):
+        return True
+    # An open-vocabulary head scores its classes by a product with their fixed embeddings.
+    product = node if node.op == "Einsum" else producer(inputs[0]) if node.op == "Reshape" else None
+    return (
+        product is not None
+        and product.op in {"Einsum", "MatMul"}
+        and len(variable_inputs(product)) == len(above.sources) == 1
+        and not above.operators & {"Softmax", "Sigmoid"}
+        and len(result.shape or ()) == 4
+    )
+
+
+def _activation_map(tensor: Tensor, lineage: Mapping[str, Lineage]) -> Tensor | None:
+    """An output that could be mask prototypes, as NCHW: one convolution's, activated, perhaps flat or channels last."""
+    while (node := producer(tensor)) is not None and is_static(tensor) and is_static(node.inputs[0]):
+        flat = node.op == "Reshape" and tensor.shape == [*node.inputs[0].shape[:2], prod(node.inputs[0].shape[2:])]
+        if not (flat or node.op in TRANSPARENT or (node.op == "Transpose" and node.attrs.get("perm") == [0, 2, 3, 1])):
+            break
         tensor = node.inputs[0]
-    return None if node is None else str(node.op)
+    sources, operators = lineage[tensor.name].sources, lineage[tensor.name].operators
+    gated = "Mul" in operators and operators & {"Sigmoid", "HardSigmoid", "Tanh"}
+    activated = gated or operators & {"Relu", "LeakyRelu", "HardSwish"}
+    whole = is_static(tensor) and len(tensor.shape) == 4 and not operators & {"Concat", "Reshape", "Transpose"}
+    return tensor if len(sources) == 1 and activated and whole else None

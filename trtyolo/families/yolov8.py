@@ -1,4 +1,5 @@
-"""YOLOv8 to YOLO26: anchor-free, with a branch each for boxes, classes and any masks, keypoints or angle.
+"""YOLOv8 to YOLO26, and YOLO-World, YOLOE, Meituan's YOLOv6 and YOLO-NAS: anchor-free, with a branch each for boxes,
+classes and any masks, keypoints or angle.
 
     corners = (cell + 0.5 -+ distance) * stride
     score   = sigmoid(class)
@@ -13,9 +14,11 @@ import numpy as np
 
 from trtyolo.core.types import Array
 from trtyolo.errors import TrtyoloError
-from trtyolo.families.head_layout import Branches, DecodedLayout, HeadLayout
-from trtyolo.families.trace import Trace
+from trtyolo.families.head_layout import Branch, Branches, HeadLayout
+from trtyolo.families.table import StockDecoding
+from trtyolo.families.trace import Trace, dfl_convolution
 from trtyolo.model.head import AnchorFree, Angle, Extras, Head, Keypoints, MaskCoefficients
+from trtyolo.model.onnx_file import class_names, keypoint_shape
 from trtyolo.model.options import ExportOptions
 from trtyolo.model.preprocess import Preprocess
 from trtyolo.surgery.fold_dfl import expected_distance
@@ -25,35 +28,99 @@ from trtyolo.surgery.select import columns
 from trtyolo.surgery.state import Logits, Places
 
 CODING: type[Any] = AnchorFree
-PREPROCESS = Preprocess()
-_USUAL_REG_MAX = 16
+
+
+_BOX_WIDTHS = (4, 4 * 16, 4 * 17)
 
 
 def recognise(found: Branches, options: ExportOptions) -> HeadLayout | None:
-    if not (found.decoder and found.decoded):
-        return _undecoded(found, ordered=bool(options.outputs))
-    if len(found.widths) not in (2, 3) or found.decoded.first_score not in (4, 5):
+    if len(found.widths) not in (2, 3):
         return None
-    head = Head(found.widths[1], found.strides, AnchorFree(_bins(found.trace, found.widths[0])))
-    if len(found.widths) == 3:
-        answers = found.decoder({}), found.decoder({level[2]: 1.0 for level in found.names})
-        head = replace(head, extras=_extras(found, head, found.decoded, *answers))
-    return HeadLayout(head, found.names, found.decoded)
+    order = range(len(found.widths)) if found.decoding else _undecoded_order(found, ordered=bool(options.outputs))
+    levels = [[level[index] for index in order] for level in found.levels]
+    boxes, classes, *third = levels[0]
+    head = Head(classes.width, found.strides, AnchorFree(bins := _bins(found.trace, boxes.width)))
+    if third and found.decoding:
+        head = replace(head, extras=_decoded_extras(found.decoding, [level[2].name for level in levels], head))
+    elif third:
+        head = replace(head, extras=_undecoded_extras(found, third[0], bool(bins), options))
+    elif found.trace.protos is not None:
+        return None
+    evidence = f"a softmax over {len(bins)} bins a side" if bins else "four distances, with no DFL"
+    return HeadLayout(head, levels, evidence=evidence)
 
 
-def _undecoded(found: Branches, ordered: bool) -> HeadLayout:
-    trace, widths = found.trace, found.widths
-    joined = any(len(set(found.names[0]) & set(trace.lineage[t.name].convolutions)) > 1 for t in trace.outputs)
-    boxes = [index for index, width in enumerate(widths) if width in (4, 4 * _USUAL_REG_MAX)]
-    if len(widths) != 2 or not boxes or trace.protos is not None:
+def _undecoded_order(found: Branches, ordered: bool) -> list[int]:
+    """Boxes are known by their width. Classes come before any extras, unless only they pass a sigmoid."""
+    trace, widths, level = found.trace, found.widths, found.levels[0]
+    sigmoid = [found.sigmoid[branch.name].any() for branch in level]
+    joined = any(len({one.name for one in level} & set(trace.lineage[t.name].sources)) > 1 for t in trace.outputs)
+    boxes = [index for index, width in enumerate(widths) if width in _BOX_WIDTHS and not sigmoid[index]]
+    if not boxes or any(one[boxes[0]] != Branch(one[boxes[0]].name, widths[boxes[0]]) for one in found.levels):
         raise UnknownGraph(f"it stops at undecoded branches of {widths} channels, whose meaning it does not show")
     if len(boxes) > 1 and not (joined or ordered):
         raise TrtyoloError(
-            f"The export stops at undecoded branches of {widths[0]} and {widths[1]} channels, and either could be "
+            f"The export stops at undecoded branches of {' and '.join(map(str, widths))} channels, and either could be "
             f"the boxes. List its outputs with --outputs, boxes first: {', '.join(t.name for t in trace.outputs)}"
         )
-    head = Head(widths[1 - boxes[0]], found.strides, AnchorFree(_bins(trace, widths[boxes[0]])))
-    return HeadLayout(head, [[level[boxes[0]], level[1 - boxes[0]]] for level in found.names], None)
+    rest = [index for index in range(len(widths)) if index != boxes[0]]
+    named = len(class_names(found.metadata) or ())
+    coefficients = None if trace.protos is None else trace.protos.shape[1]
+    return [
+        boxes[0],
+        *sorted(
+            rest, key=lambda i: (not found.sigmoid[level[i].name].all(), widths[i] != named, widths[i] == coefficients)
+        ),
+    ]
+
+
+def _undecoded_extras(found: Branches, branch: Branch, dfl: bool, options: ExportOptions) -> Extras:
+    """YOLO26 dropped DFL, and changed how angles and keypoints are coded."""
+    protos, width = found.trace.protos, branch.width
+    given = options.keypoint_shape or keypoint_shape(found.metadata)
+    if protos is not None and protos.shape[1] == width:
+        return MaskCoefficients()
+    if width == 1 and found.metadata.get("task") == "obb":
+        return Angle(sigmoid=dfl)
+    shapes = [
+        (width // values, values) for values in (3, 2) if width % values == 0 and (not given or given[1] == values)
+    ]
+    if protos is not None or not shapes or (given and tuple(given) != shapes[0]):
+        raise UnknownGraph(f"its third branch of {width} channels is not shown to be masks, keypoints or an angle")
+    if len(shapes) > 1:
+        raise TrtyoloError(
+            f"The export's {width} undecoded channels could be {shapes[0]} or {shapes[1]} keypoints. "
+            "Give --keypoint-shape."
+        )
+    return Keypoints(shapes[0]) if dfl else Keypoints(shapes[0], gain=1.0, offset=0.5)
+
+
+def _decoded_extras(decoding: StockDecoding, names: list[str], head: Head) -> Extras:
+    """From the export's answers to a third branch of zeros, and of ones."""
+    kind = decoding.table.kind
+    if not isinstance(kind, Angle | Keypoints):
+        return kind
+    zero, one = (float(decoding(dict.fromkeys(names, value))["raw_extras"][0, 0]) for value in (0, 1))
+    if isinstance(kind, Angle):
+        return Angle(sigmoid=bool(zero))
+    return Keypoints(kind.shape, gain=round((one - zero) / head.strides[0], 2), offset=round(zero / head.strides[0], 2))
+
+
+def custom(layout: HeadLayout, trace: Trace) -> tuple[Preprocess, str] | None:
+    widths, table = [branch.width for branch in layout.levels[0]], layout.table
+    if len(widths) not in (2, 3) or not (widths[0] in _BOX_WIDTHS or isinstance(layout.head.boxes, AnchorFree)):
+        return None
+    # YOLOv6 has YOLO-NAS's layers too, but gives a centre and a size.
+    if (
+        widths[0] == 4 * 17
+        and table
+        and table.corners
+        and any(node.op == "ConvTranspose" for node in trace.graph.nodes)
+    ):
+        if layout.head.task == "pose":
+            return Preprocess(resize="corner", pad=127, channels="bgr"), "YOLO-NAS pose"
+        return Preprocess(resize="centre", margin=4 * (trace.size_hw == (640, 640))), "YOLO-NAS"
+    return Preprocess(), "Ultralytics and YOLOv6"
 
 
 def _bins(trace: Trace, box_channels: int) -> tuple[float, ...]:
@@ -61,28 +128,12 @@ def _bins(trace: Trace, box_channels: int) -> tuple[float, ...]:
         raise UnknownGraph(f"its box branch has {box_channels} channels, which is not four sides")
     if box_channels == 4:
         return ()
-    weights = None if trace.dfl is None else constant(trace.dfl.inputs[1])
-    source = None if trace.dfl is None else producer(trace.dfl.inputs[1])
+    dfl = dfl_convolution(trace.graph)
+    weights = None if dfl is None else constant(dfl.inputs[1])
+    source = None if dfl is None else producer(dfl.inputs[1])
     if source is not None and source.op == "DequantizeLinear" and (stored := constant(source.inputs[0])) is not None:
         weights = stored * source.inputs[1].values  # Stored as integers, so the float weights are gone.
     return tuple(map(float, range(box_channels // 4) if weights is None else weights.flat))
-
-
-def _extras(found: Branches, head: Head, decoded: DecodedLayout, zeros: Array, ones: Array) -> Extras:
-    """`zeros` and `ones` are the export's answers to a third branch of those values."""
-    at_zero = decoded.extras(zeros, head)
-    count = at_zero.shape[1]
-    if found.trace.protos is not None and found.trace.protos.shape[1] == count:
-        return MaskCoefficients()
-    if count == 1:
-        return Angle(sigmoid=bool(at_zero[0, 0]))
-    # Visibility is the same half in every cell, where a coordinate moves with its cell.
-    values = 3 if count > 2 and np.all(at_zero[:, 2] == 0.5) else 2
-    if not count or count % values:
-        raise UnknownGraph(f"its third branch of {count} channels is not masks, keypoints or an angle")
-    head = replace(head, extras=Keypoints(shape := (count // values, values)))
-    offset, moved = (float(decoded.extras(rows[:1], head)[0, 0]) / head.strides[0] for rows in (zeros, ones))
-    return Keypoints(shape, gain=round(moved - offset, 2), offset=round(offset, 2))
 
 
 def _dfl_bins(head: Head) -> tuple[float, ...]:
@@ -92,17 +143,12 @@ def _dfl_bins(head: Head) -> tuple[float, ...]:
 
 def title(head: Head) -> str:
     if not _dfl_bins(head):
-        return "YOLO26, NMS-free" if head.nms_free else "YOLO26"
-    return "YOLOv10, NMS-free" if head.nms_free else "YOLOv8 (or v5u, v6, v9, 11, 12: the same head)"
+        return "YOLO26, NMS-free" if head.nms_free else "YOLO26 (or v6)"
+    return "YOLOv10, NMS-free" if head.nms_free else "YOLOv8 (or v5u, v6, v9, 11, 12, NAS, World, E: the same head)"
 
 
-def evidence(layout: HeadLayout) -> str:
-    bins = _dfl_bins(layout.head)
-    return f"a softmax over {len(bins)} bins a side" if bins else "four distances, with no DFL"
-
-
-def split_branches(level: list[Value], head: Head) -> list[Value]:
-    return level
+def class_scores(ops: Ops, logits: Value) -> Value:
+    return ops("Sigmoid", logits)
 
 
 def anchor_scores(ops: Ops, logits: Logits, best_class: Value) -> Value:

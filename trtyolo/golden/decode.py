@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trtyolo.core.letterbox import Letterbox
+from trtyolo.core.letterbox import Letterbox, Resize
 from trtyolo.core.types import Array, Size
 from trtyolo.detections import Detections
 from trtyolo.errors import TrtyoloError, check_choice
@@ -41,6 +41,7 @@ def decode_yolo_output(
     protos: Array | None = None,
     keypoint_shape: tuple[int, int] | None = None,
     rotated: bool = False,
+    resize: Resize | None = None,
 ) -> Detections | list[Detections]:
     """Decode what a stock YOLO model gave for letterboxed images.
 
@@ -56,6 +57,7 @@ def decode_yolo_output(
         strides, reg_max: for undecoded logits. `reg_max=1` means distances without DFL.
         anchors: for raw grids, width and height pairs in pixels, finest grid first.
         protos, keypoint_shape, rotated: what follows the class scores.
+        resize: how the image was put into the input. By default letterbox, or corner for the layout yolox.
 
     Returns:
         `Detections` for one image; a list for a batch, or for a list of shapes.
@@ -63,18 +65,33 @@ def decode_yolo_output(
     thresholds = Thresholds(conf_threshold, iou_threshold, max_det, bool(agnostic), multi_label=bool(multi_label))
     if layout is not None:
         check_choice("layout", layout, Layout)
+    resize = resize or ("corner" if layout == "yolox" else "letterbox")
+    check_choice("resize", resize, Resize)
     input_hw = None if input_shape is None else _size(input_shape, "input_shape")
     levels = None if strides is None else tuple(strides)
     given = split_output(output, Hints(input_hw, layout, levels, reg_max, anchors, protos, keypoint_shape, rotated))
     thresholds = replace(thresholds, classes=_wanted_classes(given, classes, class_names))
 
     shapes, listed = _image_shapes(img_shape, len(given.boxes))
-    results = []
-    for index, image_hw in enumerate(shapes):
-        kept = _kept(given, index, thresholds, normalized)
-        own_protos = None if given.protos is None else given.protos[index].copy()
-        results.append(restore(kept, given.head, Letterbox.fit(image_hw, given.input_hw), class_names, own_protos))
+    results = [
+        decode_image(
+            given, index, Letterbox.fit(image_hw, given.input_hw, rule=resize), thresholds, class_names, normalized
+        )
+        for index, image_hw in enumerate(shapes)
+    ]
     return results if listed else results[0]
+
+
+def decode_image(
+    given: SplitOutput,
+    index: int,
+    letterbox: Letterbox,
+    thresholds: Thresholds,
+    class_names: Sequence[str] = (),
+    normalized: bool | None = None,
+) -> Detections:
+    protos = None if given.protos is None else given.protos[index].copy()
+    return restore(_kept(given, index, thresholds, normalized), given.head, letterbox, class_names, protos)
 
 
 def _kept(given: SplitOutput, index: int, thresholds: Thresholds, normalized: bool | None) -> Candidates:
@@ -86,6 +103,9 @@ def _kept(given: SplitOutput, index: int, thresholds: Thresholds, normalized: bo
         boxes, extras = _in_pixels(boxes, extras, given.head, given.input_hw)
     if given.layout == "final":
         return survivors(_final_candidates(boxes, scores, extras, given.head, thresholds), given.head, thresholds)
+    if given.layout == "corners":
+        check_scores(scores)
+        return select(Predictions(boxes, scores, extras), given.head, thresholds)
     return select(_decoded(boxes, scores, extras), given.head, thresholds)
 
 

@@ -12,15 +12,27 @@ import numpy as np
 from trtyolo.core.letterbox import USUAL_SIZE
 from trtyolo.core.types import Array, Size
 from trtyolo.errors import TrtyoloError
-from trtyolo.model.head import AnchorBased, AnchorFree, Angle, Head, Keypoints, MaskCoefficients, anchors_by_level
+from trtyolo.model.head import (
+    AnchorBased,
+    AnchorFree,
+    Angle,
+    Head,
+    Keypoints,
+    LogSize,
+    MaskCoefficients,
+    anchors_by_level,
+)
 
-Layout: TypeAlias = Literal["decoded", "objectness", "logits", "final"]
+Layout: TypeAlias = Literal["decoded", "objectness", "logits", "final", "corners", "landmarks", "yolox"]
 """The channels of each layout; mask coefficients, keypoints or an angle follow them.
 
 decoded     centre x, centre y, w, h, a score a class (YOLOv8 and later)
 objectness  centre x, centre y, w, h, objectness, a score a class (YOLOv5)
 logits      4 * reg_max box logits, a logit a class (a head cut at its last convolutions)
 final       x1, y1, x2, y2, score, class id (NMS-free heads, and exports with NMS inside)
+corners     x1, y1, x2, y2, a score a class (YOLO-NAS)
+landmarks   as objectness, but with the keypoints before the classes (YOLOv5-face)
+yolox       YOLOX's undecoded x, y, w, h, then objectness and the classes, as scores or as logits
 """
 
 USUAL_STRIDES = (8, 16, 32)
@@ -146,16 +158,34 @@ def split_output(output: Array | Sequence[Array], hints: Hints) -> SplitOutput:
     if arrays[0].ndim > 3:
         rows, input_hw, head = _flatten_grids(arrays, hints, head, extras)
     else:
+        if hints.layout == "corners" and len(arrays) == 2:  # Boxes and scores come apart.
+            arrays = [np.concatenate(sorted(arrays, key=lambda array: array.shape[-1] != 4), axis=-1)]
         rows = arrays[0][None] if arrays[0].ndim == 2 else arrays[0]
         if transposed := hints.layout != "final" and channels_first(rows, hints.input_hw, hints.strides):
             rows = rows.transpose(0, 2, 1)
         if rows.shape[2] < 5:
             raise TrtyoloError(f"An output of shape {arrays[0].shape} has no room for a box and a score.")
         layout = hints.layout or infer_layout(rows, extras, transposed, hints.input_hw, hints.strides)
-        input_hw, strides = infer_grid(rows.shape[1], layout, hints.input_hw, hints.strides)
+        cells = rows.shape[1]
+        if layout == "yolox" or (hints.anchors is not None and not _follow_the_grid(rows)):
+            rows, head = _joined_grids(rows, hints, head)
+            layout, cells = "logits", cells // head.anchors_per_cell
+        elif layout == "landmarks":
+            rows = np.concatenate([rows[..., :5], rows[..., 5 + extras :], rows[..., 5 : 5 + extras]], axis=2)
+            layout = "objectness"
+        elif hints.layout is None and layout in ("decoded", "objectness") and not _follow_the_grid(rows):
+            raise TrtyoloError(
+                "The output's boxes do not follow its grid, so it is not decoded. For YOLOX's, pass layout='yolox'; "
+                "for YOLOv5's, the model's anchors=[...]. Or pass layout= to have it read as it is."
+            )
+        input_hw, strides = infer_grid(cells, layout, hints.input_hw, hints.strides)
         head = replace(head, strides=strides, selection="top_pairs" if layout == "final" else "nms")
 
-    first_score = {"decoded": 4, "logits": 5 if head.anchors else 4 * hints.reg_max}.get(layout, 5)
+    first_score = {
+        "decoded": 4,
+        "corners": 4,
+        "logits": 4 * hints.reg_max if isinstance(head.boxes, AnchorFree) else 5,
+    }.get(layout, 5)
     first_extra = rows.shape[2] - extras
     if first_extra <= first_score or (layout == "final" and first_extra != 6):
         raise TrtyoloError(
@@ -164,6 +194,29 @@ def split_output(output: Array | Sequence[Array], hints: Hints) -> SplitOutput:
         )
     boxes, scores, rest = np.split(rows, [first_score, first_extra], axis=2)
     return SplitOutput(boxes, scores, rest, protos, layout, head, input_hw)
+
+
+def _follow_the_grid(rows: Array) -> bool:
+    """False if a whole grid's boxes all lie within a few units, and yet do not move down as its rows do."""
+    down = rows[0, : rows.shape[1] // 5, 1]
+    whole = any(fitting_grids(rows.shape[1] / per_cell, None, None) for per_cell in (1, _V5_ANCHORS_PER_CELL))
+    if not (
+        whole and len(down) > 100 and np.all(down != 0) and down.std() > 0 and np.median(np.abs(rows[0, :, :2])) < 4
+    ):
+        return True
+    return bool(np.corrcoef(down, np.arange(len(down)))[0, 1] > 0.7)
+
+
+def _joined_grids(rows: Array, hints: Hints, head: Head) -> tuple[Array, Head]:
+    """The logits of YOLOX's or YOLOv5's grids, which were joined into rows, perhaps after a sigmoid."""
+    first = 4 if hints.anchors is None else 0
+    if _are_scores(rows[..., first:]):
+        scores = rows[..., first:].astype(np.float64)
+        with np.errstate(divide="ignore"):
+            rows = np.concatenate([rows[..., :first], np.log(scores) - np.log1p(-scores)], axis=2).astype(np.float32)
+    if hints.anchors is None:
+        return rows, replace(head, boxes=LogSize())
+    return rows, replace(head, boxes=AnchorBased(anchors_by_level(hints.anchors, len(hints.strides or USUAL_STRIDES))))
 
 
 def _task(hints: Hints, protos: Array | None) -> tuple[Head, int]:

@@ -6,11 +6,11 @@ from functools import lru_cache
 import numpy as np
 
 from trtyolo.core.types import Array, Size
-from trtyolo.golden import yolov5, yolov8
+from trtyolo.golden import yolov5, yolov8, yolox
 from trtyolo.golden.boxes import Predictions, sigmoid
-from trtyolo.model.head import AnchorBased, AnchorFree, Head, Keypoints
+from trtyolo.model.head import AnchorBased, AnchorFree, Decoded, Head, Keypoints, LogSize
 
-_FAMILIES = {AnchorBased: yolov5.decode, AnchorFree: yolov8.decode}
+_FAMILIES = {AnchorBased: yolov5.decode, AnchorFree: yolov8.decode, LogSize: yolox.decode}
 """Each takes [n, channels] logits of boxes, classes and extras, and those anchors' rows of `anchor_grid`."""
 
 
@@ -30,8 +30,11 @@ def decode_logits(
     boxes: Array, scores: Array, extras: Array, head: Head, input_hw: Size, conf: float = 0.0
 ) -> Predictions:
     """Decode one image's [channels, A] logits, leaving out the anchors that cannot score above `conf`."""
-    rows = np.flatnonzero(sigmoid(scores.max(axis=0)) > conf)
+    decoded, best = isinstance(head.boxes, Decoded), scores.max(axis=0)
+    rows = np.flatnonzero((best if decoded else sigmoid(best)) > conf)
     boxes, scores, extras = (part[:, rows].T.astype(np.float32) for part in (boxes, scores, extras))
+    if decoded:
+        return Predictions(boxes, scores, extras)
     grid = anchor_grid(head, input_hw)[rows]
     if isinstance(head.extras, Keypoints):
         extras = _keypoints(extras, grid, head.extras)
@@ -41,7 +44,8 @@ def decode_logits(
 def _keypoints(logits: Array, grid: Array, coding: Keypoints) -> Array:
     points = logits.reshape(-1, *coding.shape)
     cell, stride = grid[:, None, :2], grid[:, None, 2:3]
-    points[..., :2] = (cell + coding.offset + coding.gain * points[..., :2]) * stride
+    step = grid[:, None, 3:] / stride if coding.by_anchor else 1
+    points[..., :2] = (cell + coding.offset + coding.gain * step * points[..., :2]) * stride
     points[..., 2:] = sigmoid(points[..., 2:])
     return points.reshape(logits.shape)
 

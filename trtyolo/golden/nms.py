@@ -1,5 +1,7 @@
 """Which predictions become detections: threshold, rank, then suppress."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from trtyolo.core.types import Array
@@ -78,3 +80,12 @@ def one_pass_nms(xywhr: Array, group: Array, threshold: float, max_det: int) -> 
         if not (overlapping < best).any():
             kept.append(best)
     return np.array(kept, np.intp)
+
+
+def for_head(thresholds: Thresholds, head: Head) -> Thresholds:
+    """Some NMS-free heads report an anchor once for each class."""
+    return (
+        replace(thresholds, multi_label=True)
+        if head.selection == "top_pairs" and not thresholds.agnostic
+        else thresholds
+    )

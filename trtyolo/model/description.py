@@ -9,7 +9,7 @@ import msgspec
 from trtyolo.core.files import read_stored
 from trtyolo.core.types import Array, Size
 from trtyolo.model.format1 import head_from_format_1
-from trtyolo.model.head import Head, Task
+from trtyolo.model.head import AnchorBased, AnchorFree, Head, Task
 from trtyolo.model.options import Batch, GraphOptions, Nms, Precision
 from trtyolo.model.preprocess import Preprocess
 from trtyolo.model.thresholds import Thresholds
@@ -50,6 +50,11 @@ class Description:
     preprocess: Preprocess = field(default_factory=Preprocess)
     format: int = FORMAT
 
+    @property
+    def is_stock(self) -> bool:
+        """Whether it describes an unconverted model, as Ultralytics' engines hold."""
+        return not self.top_k
+
     def options(self) -> GraphOptions:
         """Those that would give the model's inputs and outputs again."""
         return GraphOptions(
@@ -61,7 +66,17 @@ class Description:
             classic=self.classic,
             conf=self.baked.conf if self.baked else None,
             iou=self.baked.iou if self.baked else None,
+            **self._input_options(),
         )
+
+    def _input_options(self) -> dict[str, Any]:
+        found = self.preprocess
+        if found == Preprocess() and isinstance(self.head.boxes, AnchorFree | AnchorBased):
+            return {}
+        options: dict[str, Any] = {"channels": found.channels, "resize": found.resize, "input_range": 255}
+        if any(found.mean) or set(found.scale) not in ({1}, {255}):
+            return options | {"mean": found.mean, "std": found.scale}
+        return options | {"input_range": 255 // int(found.scale[0])}
 
     def images_input(self, frames: Sequence[Array], batch: int = 0) -> Array:
         """The graph's `images` for BGR frames, with blank ones up to `batch`."""

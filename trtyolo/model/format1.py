@@ -34,7 +34,10 @@ def head_from_format_1(stored: object) -> current.Head:
     return current.Head(old.classes, old.strides, boxes, extras, selection)
 
 
-def head_in_format_1(head: current.Head) -> Head:
+def head_in_format_1(head: current.Head) -> Head | None:
+    """None for a head that format 1 could not hold."""
+    if isinstance(head.boxes, current.LogSize | current.Decoded) or getattr(head.extras, "by_anchor", False):
+        return None
     bins = head.boxes.bins if isinstance(head.boxes, current.AnchorFree) else ()
     old = Head(head.classes, head.strides, bins, head.anchors, head.nms_free, head.selection == "top_pairs", head.task)
     match head.extras:

@@ -30,6 +30,16 @@ class AnchorBased(msgspec.Struct, frozen=True, tag_field="family", tag="yolov5")
     anchors: Anchors
 
 
+class LogSize(msgspec.Struct, frozen=True, tag_field="family", tag="yolox"):
+    """A box is a centre's offset from its cell, the logarithm of its size in cells, and objectness."""
+
+
+class Decoded(msgspec.Struct, frozen=True, tag_field="family", tag="decoded"):
+    """The export's own decoding is kept: the raw head holds corners in pixels, final scores and decoded extras."""
+
+    rows: int
+
+
 class NoExtras(msgspec.Struct, frozen=True, tag_field="task", tag="detect"):
     task: ClassVar[Task] = "detect"
 
@@ -46,6 +56,8 @@ class Keypoints(msgspec.Struct, frozen=True, tag_field="task", tag="pose"):
     """Keypoints an object, and values a keypoint: x, y and perhaps visibility."""
     gain: float = 2.0
     offset: float = 0.0
+    by_anchor: bool = False
+    """The prediction is in sizes of the anchor box, as YOLOv5-face's is, and not in cells."""
 
 
 class Angle(msgspec.Struct, frozen=True, tag_field="task", tag="obb"):
@@ -54,7 +66,7 @@ class Angle(msgspec.Struct, frozen=True, tag_field="task", tag="obb"):
     """The angle is (sigmoid(prediction) - 1/4) * pi, or else the prediction itself."""
 
 
-BoxCoding: TypeAlias = AnchorFree | AnchorBased
+BoxCoding: TypeAlias = AnchorFree | AnchorBased | LogSize | Decoded
 Extras: TypeAlias = NoExtras | MaskCoefficients | Keypoints | Angle
 
 
@@ -92,6 +104,8 @@ class Head:
         return [(input_hw[0] // stride, input_hw[1] // stride) for stride in self.strides]
 
     def anchor_count(self, input_hw: Size) -> int:
+        if isinstance(self.boxes, Decoded):
+            return self.boxes.rows
         return self.anchors_per_cell * sum(height * width for height, width in self.grids(input_hw))
 
 

@@ -178,3 +178,8 @@ def exported_size(metadata: Mapping[str, str]) -> Size | None:
         case [int(height), int(width)] if 0 < min(height, width) <= max(height, width) <= MAX_SIDE:
             return height, width
     return None
+
+
+def has_nms_inside(metadata: Mapping[str, str]) -> bool:
+    """Whether Ultralytics exported it with `nms=True`."""
+    return "'nms': True" in metadata.get("args", "")

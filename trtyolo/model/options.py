@@ -1,18 +1,25 @@
 """Every option, declared once. The commands' flags, the keys of a recipe and the Python keywords follow from here."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
+import numpy as np
+
+from trtyolo.core.letterbox import Resize
 from trtyolo.core.types import Size
 from trtyolo.errors import TrtyoloError, check_choice, check_count
+from trtyolo.model.preprocess import Channels
 from trtyolo.model.thresholds import Thresholds
 
 Precision: TypeAlias = Literal["fp32", "fp16", "int8"]
 Nms: TypeAlias = Literal["standard", "plugin"]
 BackendChoice: TypeAlias = Literal["auto", "tensorrt", "rtx"]
+
+RawFamily: TypeAlias = Literal["yolov5", "yolov5-face"]
 
 MAX_TOP_K = 3840
 """TensorRT's limit for TopK."""
@@ -74,6 +81,38 @@ class ExportOptions(Record):
     outputs: Sequence[str] | None = option(
         "Which of the export's outputs to read, where its structure does not say.", list[str], commas=True
     )
+    family: RawFamily | None = option("Whose formula decodes raw grids that could be another's.", RawFamily)
+    keypoint_shape: tuple[int, int] | None = option(
+        "Keypoints an object and values a keypoint, such as 17 3, where the export does not show them.", tuple[int, int]
+    )
+    channels: Channels | None = option("The order of colours in the export's input.", Channels)
+    input_range: int | None = option(
+        "1 or 255: the value of white in the export's input, before --mean and --std.", int
+    )
+    mean: tuple[float, float, float] | None = option("To subtract from each channel.", tuple[float, float, float])
+    std: tuple[float, float, float] | None = option(
+        "To divide each channel by, after that.", tuple[float, float, float]
+    )
+    resize: Resize | None = option("How a picture is scaled and placed in the input.", Resize)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, choices in ("family", RawFamily), ("channels", Channels), ("resize", Resize):
+            if getattr(self, name) is not None:
+                check_choice(name, getattr(self, name), choices)
+        if self.input_range not in (None, 1, 255):
+            raise TrtyoloError(f"input_range is {self.input_range!r}. Give 1 or 255.")
+        for name, values, least in ("mean", self.mean, -math.inf), ("std", self.std, 0):
+            if values is None:
+                continue
+            if np.shape(values) != (3,) or not all(isinstance(one, Real) and least < one < math.inf for one in values):
+                raise TrtyoloError(f"{name} is {values!r}. Give three numbers, and for std numbers above 0.")
+            if self.input_range is None:
+                raise TrtyoloError(f"{name} could be in either unit. Give input_range too: 1 or 255.")
+        if (shape := self.keypoint_shape) is not None:
+            if np.shape(shape) != (2,) or shape[1] not in (2, 3):
+                raise TrtyoloError(f"keypoint_shape is {shape!r}. Give the number of keypoints, then 2 or 3.")
+            check_count("The number of keypoints", shape[0])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -203,20 +242,20 @@ class BuildOptions(DetectorOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class StockOptions(ExportOptions):
-    """What `verify` cannot tell from a stock export's shapes and metadata."""
+    """Those of `verify`."""
 
-    keypoint_shape: tuple[int, int] | None = option(
-        "Keypoints an object and values a keypoint, such as 17 3, for a pose export with no metadata.", tuple[int, int]
-    )
     rotated: bool | None = option("The boxes are rotated, for an export with no metadata.", bool)
 
 
 def as_flags(options: Mapping[str, object]) -> list[str]:
-    """Options with single values, as a command line gives them."""
+    """Options as a command line gives them."""
     words = []
     for name, value in options.items():
         if value is not False:
-            words += [flag_of(name), *([] if value is True else [str(value)])]
+            words += [
+                flag_of(name),
+                *([] if value is True else map(str, value if isinstance(value, tuple) else [value])),
+            ]
     return words
 
 

@@ -120,6 +120,7 @@ def _engine(detector: Detector, label: str, given: Mapping[str, float | None]) -
         compared,
         run,
         detector.executor.name,
+        nms_inside=description.is_stock and description.baked is not None,
         sweeps=not description.baked,
     )
 
@@ -127,8 +128,8 @@ def _engine(detector: Detector, label: str, given: Mapping[str, float | None]) -
 def _foreign(model: onnx.ModelProto, label: str, stock: StockModel, given: Mapping[str, float | None]) -> Candidate:
     # Tools drop metadata and rename outputs, so the stock model lends its task and nothing else.
     shared = {output.name for output in model.graph.output} >= set(stock.options.outputs or ())
-    other = StockModel(model, label, stock.options if shared else replace(stock.options, outputs=None), simulate=True)
-    size_hw = other.fixed_hw or stock.size_hw
+    other = StockModel(model, label, stock.options if shared else replace(stock.options, outputs=None), stock)
+    size_hw = other.size_hw
     thresholds = Thresholds(max_det=other.max_det).updated(**given)
     run = partial(other.run, size_hw=size_hw)
     return Candidate(

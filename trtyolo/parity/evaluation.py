@@ -81,7 +81,7 @@ class Evaluation:
             keep = heapq.heappush if len(self.worst) < WORST_IMAGES else heapq.heapreplace
             keep(self.worst, WorstImage(*rank, source, _thumbnail(frame), comparison))
 
-    def verdict(self, truths: Sequence[Truth], stock_ap: MeanAp | None) -> Verdict:
+    def verdict(self, truths: Sequence[Truth], stock_ap: MeanAp | None, stock_failures: list[str]) -> Verdict:
         candidate, comparisons = self.candidate, self._comparisons
         outcomes = np.concatenate([one.outcomes for one in comparisons])
         classes = np.concatenate([one.classes for one in comparisons])
@@ -92,7 +92,7 @@ class Evaluation:
             curve = precision_and_recall(self._swept, truths, self._sweep.conf)
             accuracy = Accuracy(self.ranking.conf, ap.map, ap.map50, stock_ap.map, stock_ap.map50, (low, high), curve)
             ours, theirs = ap.by_class, stock_ap.by_class
-        failures = list(self._failures(accuracy))
+        failures = [*stock_failures, *self._failures(accuracy)]
         return Verdict(
             candidate=candidate.label,
             precision=candidate.precision,

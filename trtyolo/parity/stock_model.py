@@ -1,26 +1,34 @@
 """An ONNX model that trtyolo did not convert: the stock export, or another tool's work.
 
-It is read by its shapes and metadata and decoded by the golden decoder. Surgery has no say, so a head that
-surgery misreads is not misread here in the same way.
+An output in a stock form is read by its shapes and metadata alone, so a head that conversion misreads is not misread
+here in the same way. Any other is read at the tensors that conversion found, as the export's own nodes compute them.
+Either way the golden decoder does the rest, and surgery has no say.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
-from typing import Any, TypeAlias
+from functools import cache, partial
+from math import prod
+from typing import TypeAlias
 
 import numpy as np
 import onnx
 
-from trtyolo.core.letterbox import USUAL_SIZE
+from trtyolo.core.letterbox import USUAL_SIZE, Letterbox
 from trtyolo.core.types import Array, Size
 from trtyolo.detections import Detections
 from trtyolo.errors import TrtyoloError
-from trtyolo.golden import decode_yolo_output
+from trtyolo.families.export import Export, read_export
+from trtyolo.families.read_input import ImageInput, UnsettledInputError, as_given
+from trtyolo.families.trace import SELECTING
+from trtyolo.golden.decode import decode_image
 from trtyolo.golden.layout import Hints, split_output
-from trtyolo.model.head import Head
-from trtyolo.model.onnx_file import class_names, exported_size, keypoint_shape, metadata
+from trtyolo.golden.logits import decode_raw_head
+from trtyolo.golden.nms import for_head, select
+from trtyolo.golden.restore import restore
+from trtyolo.model.head import AnchorBased, AnchorFree, Decoded
+from trtyolo.model.onnx_file import class_names, exported_size, has_nms_inside, keypoint_shape, metadata
 from trtyolo.model.options import Precision, StockOptions
 from trtyolo.model.preprocess import Preprocess
 from trtyolo.model.thresholds import MAX_DET, Thresholds
@@ -31,31 +39,48 @@ Decoder: TypeAlias = Callable[[Thresholds], Detections]
 
 _QUANTIZED = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "ConvInteger", "QLinearConv"}
 _REG_MAX = 16
-_PREPROCESS = Preprocess()
 
 
 class StockModel:
-    def __init__(self, model: onnx.ModelProto, label: str, options: StockOptions, simulate: bool = False) -> None:
+    def __init__(
+        self, model: onnx.ModelProto, label: str, options: StockOptions, stock: "StockModel | None" = None
+    ) -> None:
+        """With `stock`, this model is a candidate: it is fed as that one is, and its precision is simulated."""
         facts, operators = metadata(model), {node.op_type for node in model.graph.node}
         self.label, self.precision = label, _precision(model, operators)
+        self._entry = ImageInput.of(model, label)
+        self.batch, self.fixed_hw = self._entry.batch or 1, self._entry.fixed_hw
+        self.size_hw: Size = self.fixed_hw or (stock.size_hw if stock else exported_size(facts) or USUAL_SIZE)
+        self._export = cache(partial(read_export, model, label, options))
+        export = self._read(stock)
+        head = export.head if export else None
         self.options = replace(
             options,
-            keypoint_shape=options.keypoint_shape or keypoint_shape(facts),
-            rotated=options.rotated or facts.get("task") == "obb",
+            keypoint_shape=options.keypoint_shape or keypoint_shape(facts) or (head.keypoint_shape if head else None),
+            rotated=options.rotated or facts.get("task", head and head.task) == "obb",
         )
-        self.names = class_names(facts) or ()
-        self.session = Simulation(model, label, simulate and self.precision != "fp32")
-        self._input, self._dtype, (batch, *_) = _image_input(model, label)
-        self.batch = batch or 1
-        self.fixed_hw = fixed_size(model, label)
-        self.size_hw = self.fixed_hw or exported_size(facts) or USUAL_SIZE
-        self.nms_inside = "NonMaxSuppression" in operators or "'nms': True" in facts.get("args", "")
+        self.preprocess: Preprocess = export.preprocess if export else as_given(Preprocess(), options)
+        if stock and self._entry.dtype != np.uint8:
+            self.preprocess = stock.preprocess
+        self.names = export.class_names if export else class_names(facts) or ()
+        self.nms_inside = False
         """Its thresholds are its own, and what it drops cannot be seen."""
+        self.max_det = MAX_DET
 
-        grey = np.full((*self.size_hw, 3), _PREPROCESS.pad, np.uint8)
-        outputs = self._outputs([grey], self.size_hw)
+        simulate = stock is not None and self.precision != "fp32"
+        # A candidate's own selection is part of what is being judged.
+        self._by_shapes = not export or _has_a_stock_form(export) or bool(stock and export.trace.operators & SELECTING)
+        if export and not self._by_shapes:
+            self.session = Simulation(
+                export.untouched([*_ends(export), *filter(None, [export.protos])]), label, simulate
+            )
+            return
+        self.session = Simulation(model, label, simulate)
+        outputs = self._chosen(
+            self._outputs([np.full((*self.size_hw, 3), self.preprocess.pad, np.uint8)], self.size_hw)
+        )
         final = _final_rows(outputs)
-        self.nms_inside |= final is not None
+        self.nms_inside = "NonMaxSuppression" in operators or has_nms_inside(facts) or final is not None
         self.max_det = MAX_DET if final is None else min(final.shape[1], MAX_DET)
         arrays, hints = self._gather(outputs, self.size_hw)
         with self._explained():
@@ -63,21 +88,41 @@ class StockModel:
         if not self.names and given.layout != "final":  # That one does not show how many classes there are.
             self.names = tuple(map(str, range(given.scores.shape[2])))
 
+    def _read(self, stock: "StockModel | None") -> Export | None:
+        """None for a model that conversion refuses, such as one quantized for ONNX Runtime. Its shapes may still do."""
+        try:
+            return self._export(self.size_hw)
+        except TrtyoloError as error:
+            if isinstance(error, UnsettledInputError) and not stock:
+                raise
+            return None
+
     def name(self, class_id: int) -> str:
         """A faulty candidate can give any id."""
         return self.names[class_id] if 0 <= class_id < len(self.names) else str(class_id)
 
     def run(self, frames: Sequence[Array], size_hw: Size) -> list[Decoder]:
         """For up to `batch` frames."""
-        arrays, hints = self._gather(self._outputs(frames, size_hw), size_hw)
+        outputs = self._outputs(frames, size_hw)
+        letterboxes = [self.preprocess.fit(frame.shape[:2], size_hw) for frame in frames]
+        if self._by_shapes:
+            arrays, hints = self._gather(self._chosen(outputs), size_hw)
+            return [
+                partial(self._decode, [array[index : index + 1] for array in arrays], hints, letterbox)
+                for index, letterbox in enumerate(letterboxes)
+            ]
+        export = self._export(size_hw)
+        each = {name: np.split(array, self.batch) for name, array in outputs.items()}
         return [
-            partial(self._decode, [array[index : index + 1] for array in arrays], hints, frame.shape[:2])
-            for index, frame in enumerate(frames)
+            partial(_decode_export, export, {name: parts[index] for name, parts in each.items()}, letterbox)
+            for index, letterbox in enumerate(letterboxes)
         ]
 
     def _outputs(self, frames: Sequence[Array], size_hw: Size) -> dict[str, Array]:
-        images = _PREPROCESS.normalize(_PREPROCESS.resize_all(frames, size_hw, self.batch), self._dtype)
-        outputs = self.session.run({self._input: images})
+        images = self.preprocess.resize_all(frames, size_hw, self.batch)
+        return self.session.run(self._entry.feed(images, self.preprocess))
+
+    def _chosen(self, outputs: dict[str, Array]) -> dict[str, Array]:
         if unknown := [name for name in self.options.outputs or () if name not in outputs]:
             raise TrtyoloError(f"{self.label} has no output {unknown[0]!r}. Choose from: {', '.join(outputs)}")
         return {name: outputs[name] for name in self.options.outputs or outputs}
@@ -109,14 +154,9 @@ class StockModel:
         direct = boxes.shape[1] == (4 + len(self.names) if len(grids) == levels else 4)
         return grids, hints._replace(layout="logits", reg_max=1 if direct else _REG_MAX)
 
-    def _decode(self, arrays: list[Array], hints: Hints, image_hw: Size, thresholds: Thresholds) -> Detections:
-        keywords = hints._asdict()
-        keywords["input_shape"] = keywords.pop("input_hw")
-        keywords |= {"max_det": thresholds.max_det, "multi_label": thresholds.multi_label}
+    def _decode(self, arrays: list[Array], hints: Hints, letterbox: Letterbox, thresholds: Thresholds) -> Detections:
         with self._explained():
-            found = decode_yolo_output(arrays, image_hw, thresholds.conf, thresholds.iou, **keywords)
-        assert isinstance(found, Detections)
-        return found
+            return decode_image(split_output(arrays, hints), 0, letterbox, thresholds)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -129,9 +169,40 @@ class StockModel:
             ) from None
 
 
-def fixed_size(model: onnx.ModelProto, label: str) -> Size | None:
-    *_, height, width = _image_input(model, label)[2]
-    return (height, width) if height and width else None
+def _has_a_stock_form(export: Export) -> bool:
+    """Whether it ends as Ultralytics' and YOLOv5's exports do: in one table of centres and sizes, or in final rows."""
+    table, head, outputs = export.layout.table, export.head, export.trace.outputs
+    if table is None or len(outputs) != 1 or len(outputs[0].shape or ()) != 3:
+        return False
+    if export.protos and export.protos not in {tensor.name for tensor in export.trace.graph.outputs}:
+        return False
+    if export.trace.operators & SELECTING:
+        return "end2end" in (facts := metadata(export.model)) and (head.nms_free or has_nms_inside(facts))
+    columns = [*table.box, *([] if table.objectness is None else [table.objectness]), *table.classes, *table.extras]
+    return (
+        isinstance(head.boxes, AnchorFree | AnchorBased)
+        and not (table.corners or table.top_left or head.nms_free)
+        and (table.objectness is None) != bool(head.anchors)
+        and columns == list(range(prod(outputs[0].shape[1:]) // table.rows))
+        and outputs[0].shape[2 - bool(head.anchors)] == table.rows > len(columns)
+    )
+
+
+def _ends(export: Export) -> list[str]:
+    return list(export.layout.table.tensors) if export.layout.table else export.layout.ends
+
+
+def _decode_export(
+    export: Export, values: dict[str, Array], letterbox: Letterbox, thresholds: Thresholds
+) -> Detections:
+    """From the export's own boxes and scores if it decodes, and otherwise from its logits."""
+    head, table = export.head, export.layout.table
+    if table:
+        head = replace(head, boxes=Decoded(table.rows), extras=table.kind)
+    raw = table.raw_head(values) if table else export.layout.raw_head(values)
+    kept = select(decode_raw_head(raw, head, export.size_hw, thresholds.conf), head, for_head(thresholds, head))
+    protos = values[export.protos][0].astype(np.float32) if export.protos else None
+    return restore(kept, head, letterbox, export.class_names, protos)
 
 
 def check_size(stock: str, fixed_hw: Size | None, candidate: str, size_hw: Size) -> None:
@@ -143,32 +214,12 @@ def check_size(stock: str, fixed_hw: Size | None, candidate: str, size_hw: Size)
         )
 
 
-def missing_task(stock: onnx.ModelProto, head: Head) -> dict[str, Any]:
-    """`verify`'s options for a stock export with no metadata, for callers that have no such options of their own."""
-    return {} if "task" in metadata(stock) else {"keypoint_shape": head.keypoint_shape, "rotated": head.task == "obb"}
-
-
 def _precision(model: onnx.ModelProto, operators: set[str]) -> Precision:
     if operators & _QUANTIZED:
         return "int8"
     constants = (attribute.t for node in model.graph.node for attribute in node.attribute)
     types = {tensor.data_type for tensor in (*model.graph.initializer, *constants)}
     return "fp16" if onnx.TensorProto.FLOAT16 in types else "fp32"
-
-
-def _image_input(model: onnx.ModelProto, label: str) -> tuple[str, np.dtype[Any], list[int]]:
-    """Its name, type and shape, with 0 for a dynamic axis."""
-    weights = {tensor.name for tensor in model.graph.initializer}
-    inputs = [value for value in model.graph.input if value.name not in weights]
-    shapes = [[max(axis.dim_value, 0) for axis in value.type.tensor_type.shape.dim] for value in inputs]
-    if len(shapes) == 1 and len(shapes[0]) == 4 and shapes[0][1] == 3:
-        kind = inputs[0].type.tensor_type.elem_type
-        if kind in (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16):
-            return inputs[0].name, onnx.helper.tensor_dtype_to_np_dtype(kind), shapes[0]
-    raise TrtyoloError(
-        f"{label} takes {shapes}, not one float [batch, 3, height, width] image. "
-        "Give a model with the stock input, or one that `trtyolo convert` wrote."
-    )
 
 
 def _join(tables: list[Array]) -> Array:

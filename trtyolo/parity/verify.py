@@ -21,6 +21,7 @@ from trtyolo.model.onnx_file import description_of, load_model
 from trtyolo.model.options import StockOptions
 from trtyolo.parity.accuracy import MeanAp, mean_ap, require_evaluator
 from trtyolo.parity.candidates import open_candidate
+from trtyolo.parity.channel_order import ChannelOrder
 from trtyolo.parity.evaluation import Evaluation
 from trtyolo.parity.labels import Truth, read_labels
 from trtyolo.parity.report import render_report
@@ -83,7 +84,8 @@ def verify(
             candidate = open_candidate(path, reference, given, device, stack)
             allowed = limits_for([reference.precision, candidate.precision], limits)
             evaluations.append(Evaluation(reference, candidate, allowed, labelled=bool(truths)))
-        for done in _compare(reference, evaluations, pictures, truths):
+        order = ChannelOrder(reference)
+        for done in _compare(reference, evaluations, order, pictures, truths):
             progress("Comparing", done, total)
 
     result = Parity(str(stock), [])
@@ -92,7 +94,7 @@ def verify(
         progress("Judging", done, len(evaluations))
         if truths and (key := (evaluation.candidate.size_hw, evaluation.ranking)) not in stock_aps:
             stock_aps[key] = mean_ap(evaluation.stock_ranked, truths)
-        result.verdicts.append(evaluation.verdict(truths, stock_aps[key] if truths else None))
+        result.verdicts.append(evaluation.verdict(truths, stock_aps[key] if truths else None, order.failures()))
     progress("Judging", len(evaluations), len(evaluations))
 
     written = {}
@@ -129,7 +131,11 @@ def _check_outputs(outputs: list[PathLike], inputs: list[PathLike]) -> None:
 
 
 def _compare(
-    stock: StockModel, evaluations: list[Evaluation], pictures: Iterable[Picture], truths: list[Truth]
+    stock: StockModel,
+    evaluations: list[Evaluation],
+    order: ChannelOrder,
+    pictures: Iterable[Picture],
+    truths: list[Truth],
 ) -> Iterator[int]:
     """Yields the number of images done. Brings `truths` to pixels as their images are read."""
     remaining, done = iter(pictures), 0
@@ -141,7 +147,9 @@ def _compare(
         for index, truth in enumerate(truths[done : done + step]):
             truths[done + index] = truth.in_pixels(frames[index].shape[:2], sources[index])
         sizes = {evaluation.candidate.size_hw for evaluation in evaluations}
-        expected = {size: _in_batches(partial(stock.run, size_hw=size), stock.batch, frames) for size in sizes}
+        runs = {size: partial(_in_batches, partial(stock.run, size_hw=size), stock.batch) for size in sizes}
+        expected = {size: run(frames) for size, run in runs.items()}
+        order.add(frames, expected[min(sizes)], runs[min(sizes)])
         for evaluation in evaluations:
             candidate = evaluation.candidate
             found = _in_batches(candidate.run, candidate.batch, frames)

@@ -26,7 +26,7 @@ METHOD = "0.1.0"
 
 
 def entry_for(network: Graph, head: Head, kept_float: Iterable[Layer], images: Iterable[Array]) -> Path:
-    settings = repr((head_in_format_1(head), [layer.key for layer in kept_float])).encode()
+    settings = repr((head_in_format_1(head) or head, [layer.key for layer in kept_float])).encode()
     contents = chain([to_model(network).SerializeToString(), settings], (image.tobytes() for image in images))
     digest = hashlib.sha256(f"{FORMAT} {METHOD}".encode())
     for part in contents:

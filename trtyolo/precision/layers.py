@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from trtyolo.core.types import Array
 from trtyolo.errors import TrtyoloError
-from trtyolo.surgery.graph import Graph, Node, Tensor, constant, producer
+from trtyolo.surgery.graph import Graph, Node, Tensor, constant, is_dfl, producer
 
 _ACTIVATIONS = {"Mul", "Sigmoid", "Relu", "LeakyRelu", "HardSwish", "HardSigmoid"}
 _MOVING = {"Concat", "Split", "Slice", "MaxPool", "Resize"}
@@ -69,7 +69,7 @@ def find_layers(graph: Graph) -> list[Layer]:
         names = [tensor.name for tensor in node.inputs]
         above = frozenset[str]().union(*(nearest.get(name, ()) for name in names))
         before = frozenset(names).union(*(ancestors.get(name, ()) for name in names))
-        if node.op in {"Conv", "ConvTranspose"}:
+        if node.op in {"Conv", "ConvTranspose"} and not is_dfl(node):
             source, result = node.inputs[0], node.outputs[0]
             macs = prod(node.inputs[1].shape) * prod((result if node.op == "Conv" else source).shape[2:])
             layers.append(Layer(node, macs, above, Site(source.name, result.name), _skip(result, before)))

@@ -5,7 +5,6 @@ outright, and each result that was FP16 is cast there and back. A sum of FP16 nu
 result's sum is finite exactly when all its elements are: one number a layer tells where an overflow began.
 """
 
-import copy
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Any, TypeAlias
@@ -13,12 +12,12 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 
 from trtyolo.core.types import Array
 from trtyolo.errors import TrtyoloError
 from trtyolo.model.onnx_file import cpu_session
-from trtyolo.surgery.graph import OPSET, Graph, constant, set_constant, subgraph, to_model
+from trtyolo.surgery.graph import OPSET, Graph, constant, set_constant, subgraph, to_model, widen
 
 Values: TypeAlias = dict[str, Array]
 
@@ -98,19 +97,12 @@ class Simulation:
         return results
 
 
-def widened(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy that computes in FP32 throughout, with the same rounded weights."""
-    wide = copy.deepcopy(model)
-    _widen(wide.graph)
-    return wide
-
-
 def _round_trip(model: onnx.ModelProto) -> list[str]:
     """Returns the rounded layers in the order in which they run, which is that of their sums."""
     graph, typed = model.graph, onnx.shape_inference.infer_shapes(model).graph
     values = (*typed.value_info, *typed.output)
     half = {value.name for value in values if value.type.tensor_type.elem_type == TensorProto.FLOAT16}
-    _widen(graph)
+    widen(graph)
 
     nodes, layers, sums = [], [], []
     for node in graph.node:
@@ -133,19 +125,3 @@ def _round_trip(model: onnx.ModelProto) -> list[str]:
     del graph.node[:]
     graph.node.extend(nodes)
     return layers
-
-
-def _widen(graph: onnx.GraphProto) -> None:
-    del graph.value_info[:]
-    for value in *graph.input, *graph.output:
-        if value.type.tensor_type.elem_type == TensorProto.FLOAT16:
-            value.type.tensor_type.elem_type = TensorProto.FLOAT
-    attributes = [attribute for node in graph.node for attribute in node.attribute]
-    for attribute in attributes:
-        if attribute.name in {"to", "output_dtype"} and attribute.i == TensorProto.FLOAT16:
-            attribute.i = TensorProto.FLOAT
-        elif attribute.HasField("g"):
-            _widen(attribute.g)
-    for tensor in *graph.initializer, *(attribute.t for attribute in attributes):
-        if tensor.data_type == TensorProto.FLOAT16:
-            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name))

@@ -12,12 +12,13 @@ no substitute: most of a tensor is background, and its largest values are often 
 """
 
 from collections.abc import Iterable
+from itertools import islice
 
 import numpy as np
 
 from trtyolo.core.types import Array
 from trtyolo.families import family_of
-from trtyolo.model.head import Head
+from trtyolo.model.head import Decoded, Head
 from trtyolo.precision.gradients import backpropagate
 from trtyolo.precision.layers import Layer, Site, quantizable, share_of_macs, sites_of
 from trtyolo.precision.network import Values, runner
@@ -43,13 +44,13 @@ def measure_sensitivity(graph: Graph, head: Head, sites: Iterable[Site], images:
     random, objects, weighted = np.random.default_rng(0), 0.0, 0.0
     for image in images:
         values = run(image) | {"images": image}
-        seeds = random_seeds(values, head, random)
-        gradients = backpropagate(graph, values, seeds)
-        costs = {site: cost_by_scale(values[site.tensor], gradient) for site, gradient in gradients if site in sums}
+        seeds, seen = random_seeds(values, head, random)
+        wanted = ((site, gradient) for site, gradient in backpropagate(graph, values, seeds) if site in sums)
+        # It stops at the first convolution, so the steps before that need no rule.
+        costs = {site: cost_by_scale(values[site.tensor], gradient) for site, gradient in islice(wanted, len(sums))}
         values.clear()  # Before the next image's are made.
         # The network is unsteady on a few images, whose rounding would outweigh all the rest. So for rounding an
         # image counts by the objects in it. Against clipping each keeps its full say.
-        seen = float(np.sum(seeds["raw_scores"] ** 2))
         weight = seen / (sum(cost.sum(axis=0).min() for cost in costs.values()) + 1e-30)
         objects, weighted = objects + seen, weighted + weight * seen
         for site, cost in costs.items():
@@ -116,8 +117,9 @@ _SURE = 0.25
 """A sigmoid is flat where it is sure, but such a detection must not go unprotected."""
 
 
-def random_seeds(outputs: Values, head: Head, random: np.random.Generator) -> Values:
-    """Seeds for backpropagation, such that the mean of sum(seed * error)**2 is the weighted squared error.
+def random_seeds(outputs: Values, head: Head, random: np.random.Generator) -> tuple[Values, float]:
+    """Seeds for backpropagation, such that the mean of sum(seed * error)**2 is the weighted squared error;
+    and about how many anchors see an object.
 
     The unit is one logit of a confident score. An anchor counts in proportion to its score, so that the thousands
     that see only background do not drown the few that see an object.
@@ -130,7 +132,9 @@ def random_seeds(outputs: Values, head: Head, random: np.random.Generator) -> Va
         energy = np.sum(weight * values**2) + 1e-12
         return noise(*values.shape) * np.sqrt(weight * (best.sum() / energy)) * _EXTRAS
 
-    boxes, classes = outputs["raw_boxes"][0], _sigmoid(outputs["raw_scores"][0])  # [channels, A]
+    boxes, scores = outputs["raw_boxes"][0], outputs["raw_scores"][0]  # [channels, A]
+    decoded = isinstance(head.boxes, Decoded)
+    classes = np.clip(scores, 1e-9, 1 - 1e-4) if decoded else _sigmoid(scores)
     family = family_of(head)
     objectness = family.objectness(boxes)
     best = classes.max(axis=0) * objectness
@@ -138,10 +142,13 @@ def random_seeds(outputs: Values, head: Head, random: np.random.Generator) -> Va
         "raw_boxes": family.box_seeds(boxes, head, _EDGE, random) * np.sqrt(best),
         "raw_scores": noise(*classes.shape) * np.sqrt(classes * objectness) * np.maximum(1 - classes, _SURE),
     }
+    seen = float(np.sum(seeds["raw_scores"] ** 2))
+    if decoded:  # Its scores have passed their sigmoid, whose slope this takes out again.
+        seeds["raw_scores"] /= classes * (1 - classes)
     for name, weight in ("raw_extras", best), ("protos", np.ones(1, np.float32)):
         if name in outputs:
             seeds[name] = relative(outputs[name][0], weight)
-    return {name: seed[None].astype(np.float32) for name, seed in seeds.items()}
+    return {name: seed[None].astype(np.float32) for name, seed in seeds.items()}, seen
 
 
 def _sigmoid(logits: Array) -> Array:

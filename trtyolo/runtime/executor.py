@@ -15,7 +15,7 @@ from trtyolo.errors import TrtyoloError
 from trtyolo.golden.boxes import Candidates
 from trtyolo.golden.decode import decode_yolo_output
 from trtyolo.golden.logits import decode_raw_head
-from trtyolo.golden.nms import select
+from trtyolo.golden.nms import for_head, select
 from trtyolo.golden.restore import restore
 from trtyolo.media.dlpack import Pixels
 from trtyolo.model.description import TASK_OUTPUTS, Description
@@ -39,7 +39,15 @@ class Settings:
 
     @staticmethod
     def of(description: Description, thresholds: Thresholds) -> "Settings":
-        if baked := description.baked:
+        if (baked := description.baked) and description.is_stock:
+            # Its final rows can still be thinned, but what its NMS has dropped is gone.
+            if thresholds.conf < baked.conf or (thresholds.iou, thresholds.agnostic) != (baked.iou, baked.agnostic):
+                raise TrtyoloError(
+                    "This engine has NMS inside, with conf, iou and agnostic baked in. Leave out iou and agnostic, and "
+                    f"keep conf at {baked.conf} or more. To set them freely, export to ONNX and use `trtyolo build`."
+                )
+            return Settings(thresholds, {})
+        if baked:
             if not thresholds.multi_label and replace(thresholds, max_det=baked.max_det) != baked:
                 option = "--nms plugin" if description.nms == "plugin" else "--classic"
                 raise TrtyoloError(
@@ -120,15 +128,6 @@ def graph_rows(outputs: Mapping[str, Array], head: Head, count: int) -> Candidat
     name, rows = TASK_OUTPUTS.get(head.extras.task), slice(count)
     columns = outputs["det_boxes"][rows], outputs["det_scores"][rows], outputs["det_classes"][rows]
     return tuple.__new__(Candidates, (*columns, outputs[name][rows] if name else _NO_EXTRAS))  # Half the usual time.
-
-
-def for_head(thresholds: Thresholds, head: Head) -> Thresholds:
-    """Some NMS-free heads report an anchor once for each class."""
-    return (
-        replace(thresholds, multi_label=True)
-        if head.selection == "top_pairs" and not thresholds.agnostic
-        else thresholds
-    )
 
 
 def postprocess_stock(

@@ -16,24 +16,25 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import cv2
 import numpy as np
 import onnx
 
 from trtyolo.core.reporting import Progress, silent
-from trtyolo.core.types import Array, Size
+from trtyolo.core.types import Array
 from trtyolo.engine.files import Engine
 from trtyolo.golden.boxes import Candidates
 from trtyolo.golden.logits import decode_raw_head
-from trtyolo.golden.nms import candidates_above, survivors
+from trtyolo.golden.nms import candidates_above, for_head, survivors
+from trtyolo.media.generated import probe_images
 from trtyolo.model.description import Description
+from trtyolo.model.head import Decoded
 from trtyolo.model.options import Precision
 from trtyolo.model.thresholds import Thresholds
-from trtyolo.precision.network import Simulation, Values, cut_network, widened
+from trtyolo.precision.network import Simulation, Values, cut_network
 from trtyolo.runtime.cuda.executor import CudaExecutor
 from trtyolo.runtime.cuda.slot import captured_sizes
-from trtyolo.runtime.executor import Settings, for_head, graph_rows
-from trtyolo.surgery.graph import to_model
+from trtyolo.runtime.executor import Settings, graph_rows
+from trtyolo.surgery.graph import to_model, widened
 
 _LEAST_LIMIT: dict[Precision, float] = {"fp32": 0.02, "fp16": 0.05, "int8": 0.05}
 _MARGIN: dict[Precision, float] = {"fp32": 0, "fp16": 8, "int8": 4}
@@ -88,7 +89,7 @@ class Reference:
     """ONNX Runtime's raw head for each probe image, and how far from it each output may be."""
 
     def __init__(self, model: onnx.ModelProto, description: Description, label: str) -> None:
-        self.description, self.images = description, probe_images(description.size_hw)
+        self.description, self.images = description, probe_images(description.size_hw, _IMAGES)
         network, precision = to_model(cut_network(model)), description.precision
         self.heads = self._run(Simulation(widened(network), label, round_fp16=False))
         noise = {name: np.zeros(2) for name in self.heads[0]}
@@ -117,8 +118,9 @@ class Reference:
     def _errors(self, index: int, outputs: Mapping[str, Array]) -> dict[str, Array]:
         head = self.description.head
         ends = np.cumsum([head.anchors_per_cell * h * w for h, w in head.grids(self.description.size_hw)])[:-1]
+        whole = isinstance(head.boxes, Decoded)  # Its rows come in the export's own order.
         return {
-            name: _errors(outputs[name], wanted, [] if name == "protos" else ends.tolist())
+            name: _errors(outputs[name], wanted, [] if whole or name == "protos" else ends.tolist())
             for name, wanted in self.heads[index].items()
         }
 
@@ -170,19 +172,6 @@ def probe_engine(engine: Engine, model: onnx.ModelProto, gpu: int, progress: Pro
             failure = f"at batch {size}, of {count} boxes, {wrong} are not those that its own raw head gives."
     compared = sum(count for _, count in boxes.values())
     return Probe(f"{executor.name} {executor.version}", error, limit, compared, 1000 * taken, failure)
-
-
-def probe_images(size_hw: Size) -> list[Array]:
-    """Shapes of every size on smooth backgrounds, with a little grain, so that every stride and channel responds."""
-    (height, width), images = size_hw, []
-    for random in map(np.random.default_rng, range(_IMAGES)):
-        image = cv2.resize(random.integers(0, 256, (5, 5, 3), np.uint8), (width, height), interpolation=cv2.INTER_CUBIC)
-        for radius in np.geomspace(max(size_hw) / 4, 3, 60):
-            centre, axes = random.integers(0, (width, height)), np.ceil(radius * random.uniform(0.3, 1, 2)).astype(int)
-            colour = random.integers(0, 256, 3).tolist()
-            cv2.ellipse(image, centre.tolist(), axes.tolist(), random.uniform(0, 180), 0, 360, colour, cv2.FILLED)
-        images.append(cv2.add(image, random.integers(0, 12, image.shape, np.uint8)))
-    return images
 
 
 def _errors(found: Array, wanted: Array, ends: list[int]) -> Array:

@@ -1,7 +1,5 @@
 """Cut an export at its last convolutions, and bring what is left to the opset that TensorRT takes."""
 
-from itertools import chain
-
 import onnx
 import onnx_graphsurgeon as gs
 
@@ -12,8 +10,8 @@ from trtyolo.surgery.state import Surgery
 
 
 def cut_head(job: Surgery) -> None:
-    """Needs a normalized export, which it leaves alone. The new graph gives the last convolutions and any protos."""
-    job.graph = subgraph(job.graph, [*chain.from_iterable(job.branches), *filter(None, [job.protos])])
+    """Needs a normalized export, which it leaves alone. The new graph gives `ends` and any protos."""
+    job.graph = subgraph(job.graph, [*job.ends, *filter(None, [job.protos])])
 
 
 def set_opset(job: Surgery) -> None:

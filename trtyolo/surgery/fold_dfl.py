@@ -9,7 +9,7 @@ the area of a 256-pixel square is past the largest FP16 number.
 import numpy as np
 
 from trtyolo.core.types import Array, Size
-from trtyolo.model.head import Angle, Head, Keypoints
+from trtyolo.model.head import Angle, Decoded, Head, Keypoints
 from trtyolo.surgery.ops import Ops, Value
 from trtyolo.surgery.select import columns
 from trtyolo.surgery.state import Candidates, Places, Surgery
@@ -37,9 +37,12 @@ def decode_extras(job: Surgery, anchor: Value) -> Value | None:
     extras = columns(job.logits.extras, anchor)
     if not isinstance(coding, Keypoints):
         return extras
-    cell, stride, _ = _places(job, anchor)
     points = extras.reshape(-1, *coding.shape)
-    xy = (points.slice(0, 2) * coding.gain + (cell + coding.offset).unsqueeze(2)) * stride.unsqueeze(2)
+    if isinstance(job.description.head.boxes, Decoded):
+        return points
+    cell, stride, prior = _places(job, anchor)
+    gain = (prior / stride * coding.gain).unsqueeze(2) if coding.by_anchor else coding.gain
+    xy = (points.slice(0, 2) * gain + (cell + coding.offset).unsqueeze(2)) * stride.unsqueeze(2)
     return job.ops.concat([xy, job.ops("Sigmoid", points.slice(2, 3))]) if coding.shape[1] == 3 else xy
 
 

@@ -1,5 +1,6 @@
 """What every rewrite needs of onnx-graphsurgeon, and the shapes and values of one node's outputs."""
 
+import copy
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -33,6 +34,10 @@ def set_constant(node: Node, index: int, values: Array) -> None:
     node.inputs[index] = gs.Constant(f"{node.outputs[0].name}/input{index}", values)
 
 
+def variable_inputs(node: Node) -> list[Tensor]:
+    return [tensor for tensor in node.inputs if tensor.name and not isinstance(tensor, gs.Constant)]
+
+
 def reroute(old: Tensor, new: Tensor) -> None:
     """Make every reader of `old` read `new`."""
     for reader in list(old.outputs):
@@ -63,6 +68,9 @@ def to_model(graph: Graph) -> onnx.ModelProto:
     del model.graph.value_info[:]
     model.ir_version = IR_VERSION
     return model
+
+
+TRANSPARENT = {"Cast", "Identity", "QuantizeLinear", "DequantizeLinear"}
 
 
 class UnknownGraph(Exception):
@@ -132,3 +140,34 @@ def evaluate(node: Node, opset: int, label: str) -> list[Array] | None:
     alone = node.copy([inputs[tensor.name] for tensor in node.inputs], outputs)
     model = to_model(gs.Graph([alone], [], outputs, opset=opset))
     return cpu_session(model, label, optimize=False, threads=1).run(None, {})
+
+
+def widened(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy that computes in FP32 throughout, with the same rounded weights."""
+    wide = copy.deepcopy(model)
+    widen(wide.graph)
+    return wide
+
+
+def widen(graph: onnx.GraphProto) -> None:
+    del graph.value_info[:]
+    for value in *graph.input, *graph.output:
+        if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16:
+            value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    attributes = [attribute for node in graph.node for attribute in node.attribute]
+    for attribute in attributes:
+        if attribute.name in {"to", "output_dtype"} and attribute.i == onnx.TensorProto.FLOAT16:
+            attribute.i = onnx.TensorProto.FLOAT
+        elif attribute.HasField("g"):
+            widen(attribute.g)
+    for tensor in *graph.initializer, *(attribute.t for attribute in attributes):
+        if tensor.data_type == onnx.TensorProto.FLOAT16:
+            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name))
+
+
+def is_dfl(convolution: Node) -> bool:
+    """Exports write the expectation as a convolution with one output, straight after a softmax."""
+    shape, tensor = convolution.inputs[1].shape, convolution.inputs[0]
+    while (node := producer(tensor)) is not None and node.op in {"Reshape", "Transpose", *TRANSPARENT}:
+        tensor = node.inputs[0]
+    return bool(shape) and shape[0] == 1 and node is not None and node.op == "Softmax"

@@ -22,8 +22,10 @@ def replace_input(job: Surgery) -> None:
             image = ops("Gather", image, np.array(preprocess.channel_order, np.int32), axis=1)
         if any(preprocess.mean):
             image = image - np.reshape(preprocess.mean, (1, 3, 1, 1))
-        if preprocess.scale != 1:
-            image = image / preprocess.scale
+        if len(set(preprocess.scale)) > 1:
+            image = image / np.reshape(preprocess.scale, (1, 3, 1, 1))
+        elif preprocess.scale[0] != 1:
+            image = image / preprocess.scale[0]
     reroute(old, image.tensor)
 
 

@@ -1,4 +1,4 @@
-"""Bring any export to one form: FP32, a fixed input size, every shape known, no shape arithmetic left.
+"""Bring any export to one form: FP32, a fixed NCHW input, every shape known, no shape arithmetic left.
 
 Opset, simplification, FP16 and dynamic axes then make no difference to the rewrites that follow.
 """
@@ -18,8 +18,14 @@ _MOST_ELEMENTS = 2**31
 
 def normalize(graph: Graph, size_hw: Size, label: str) -> None:
     image = graph.inputs[0]
+    channels_last = image.shape[1] != 3
     batch = image.shape[0] if isinstance(image.shape[0], int) and image.shape[0] > 0 else 1
     image.shape, image.dtype = [batch, 3, *size_hw], np.dtype(np.float32)
+    if channels_last:
+        graph.inputs = [gs.Variable(f"{image.name}/channels_first", image.dtype, image.shape)]
+        graph.nodes.append(
+            gs.Node("Transpose", f"{image.name}/Transpose", {"perm": [0, 2, 3, 1]}, graph.inputs, [image])
+        )
     for tensor in graph.tensors().values():
         if isinstance(tensor, gs.Constant) and tensor.dtype == np.float16:
             tensor.values = tensor.values.astype(np.float32)

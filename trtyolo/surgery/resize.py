@@ -14,6 +14,7 @@ import onnx_graphsurgeon as gs
 
 from trtyolo.core.types import Size
 from trtyolo.errors import TrtyoloError
+from trtyolo.model.head import Decoded
 from trtyolo.model.options import Batch
 from trtyolo.surgery.graph import Graph, Node, UnknownGraph, constant, infer, is_static, set_constant
 from trtyolo.surgery.state import Surgery
@@ -35,20 +36,23 @@ def resize(job: Surgery) -> None:
             + f"but this model's sides must be multiples of {step}. Try {nearest}."
         )
     try:
-        _set_size(job.graph, wanted.size_hw)
+        kept = isinstance(wanted.head.boxes, Decoded)
+        if kept and list(wanted.size_hw) != exported_hw:
+            raise UnknownGraph("its own decoding is kept, and holds the grids of that size")
+        _set_size(job.graph, wanted.size_hw, (1, 1) if kept else (_HEIGHT, _WIDTH))
     except UnknownGraph as found:
         raise TrtyoloError(
             f"Cannot change the batch or size of {job.label}: {found}. Export it with the batch and size that you need."
         ) from None
 
 
-def _set_size(graph: Graph, size_hw: Size) -> None:
+def _set_size(graph: Graph, size_hw: Size, primes_hw: Size) -> None:
     """Make a normalized graph take any batch at `size_hw`. Its shapes are left as for a batch of one."""
     before = {name: list(tensor.shape) for name, tensor in graph.tensors().items() if is_static(tensor)}
     image = graph.inputs[0]
     batch, _, height, width = image.shape
 
-    image.shape = [batch * _BATCH, 3, height * _HEIGHT, width * _WIDTH]
+    image.shape = [batch * _BATCH, 3, height * primes_hw[0], width * primes_hw[1]]
     growth: dict[str, list[int]] = {}
     for node in graph.nodes:
         result = node.outputs[0].name
@@ -61,7 +65,8 @@ def _set_size(graph: Graph, size_hw: Size) -> None:
             set_constant(node, 1, np.multiply(before[result], growth[result]).astype(np.int64))
         _follow(node, graph.opset)
     for tensor in graph.outputs:
-        if tensor.shape != np.multiply(before[tensor.name], [_BATCH, 1, _HEIGHT, _WIDTH]).tolist():
+        grown = [_BATCH, 1, *primes_hw, 1, 1][: len(tensor.shape)]
+        if tensor.shape != np.multiply(before[tensor.name], grown).tolist():
             raise UnknownGraph("its head does not grow with its input")
 
     image.shape = [1, 3, *size_hw]

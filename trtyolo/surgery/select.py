@@ -9,7 +9,7 @@ import numpy as np
 
 from trtyolo.model.description import Description
 from trtyolo.surgery.ops import Ops, Value
-from trtyolo.surgery.state import GraphThresholds, Logits, Selected, Surgery
+from trtyolo.surgery.state import GraphThresholds, Selected, Surgery
 
 
 def columns(logits: Value, anchor: Value) -> Value:
@@ -18,13 +18,10 @@ def columns(logits: Value, anchor: Value) -> Value:
 
 
 def flatten_head(job: Surgery) -> None:
-    """Join the last convolutions of every stride into `logits`. Takes the graph's outputs away."""
+    """Join what the cut graph gives into `logits`. Takes the graph's outputs away."""
+    assert job.join
     ops, job.graph.outputs = job.ops, []
-    levels = [
-        job.decoding.split_branches([ops[name] for name in level], job.description.head) for level in job.branches
-    ]
-    joined = [ops.concat([part.reshape(part.shape[1], -1) for part in branch]) for branch in zip(*levels, strict=True)]
-    job.logits = Logits(joined[0], joined[1], joined[2] if joined[2:] else None)
+    job.logits = job.join(ops)
 
 
 def select_top_k(job: Surgery) -> None:
@@ -37,11 +34,11 @@ def select_top_k(job: Surgery) -> None:
         complete = above.cast(np.float32).sum(keepdims=True) <= top_k
         return *ops.where(above, scores, 0).top(top_k), complete  # NaN would sort anywhere.
 
-    best_class = ops("Sigmoid", logits.scores.max(axis=1).cast(np.float32))  # [B, A]
+    best_class = job.decoding.class_scores(ops, logits.scores.max(axis=1).cast(np.float32))  # [B, A]
     score, anchor, complete = best(job.decoding.anchor_scores(ops, logits, best_class))
 
     gathered = columns(logits.scores, anchor)  # [B, K, nc]
-    classes = ops("Sigmoid", gathered)
+    classes = job.decoding.class_scores(ops, gathered)
     class_id = ops("ArgMax", classes, axis=2, keepdims=0).cast(np.int32)
     # Whether a maximum sees a NaN differs between libraries, so such an anchor is dropped here.
     valid = (score > conf) & (gathered <= np.inf).all()

@@ -1,5 +1,6 @@
 """What the rewrites hand to each other, and what they ask of a model's family."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, Protocol
@@ -11,7 +12,10 @@ from trtyolo.surgery.ops import Ops, Value
 
 
 class Logits(NamedTuple):
-    """[B, channels, A], in the body's precision. Anchors run by stride, anchor box, row, then column."""
+    """The raw head: [B, channels, A], in the body's precision. Anchors run by stride, anchor box, row, then column.
+
+    Where the export's own decoding is kept, these are its FP32 results, in its own order.
+    """
 
     boxes: Value
     scores: Value
@@ -68,8 +72,8 @@ class Places(NamedTuple):
 class Decoding(Protocol):
     """A family's arithmetic, as graph nodes. The modules in `families` provide it."""
 
-    def split_branches(self, level: list[Value], head: Head) -> list[Value]:
-        """One stride's last convolutions as boxes, classes and any extras, each [B, channels, ...]."""
+    def class_scores(self, ops: Ops, logits: Value) -> Value:
+        """FP32 class logits as probabilities."""
 
     def anchor_scores(self, ops: Ops, logits: Logits, best_class: Value) -> Value:
         """[B, A] scores, from the probability of each anchor's best class."""
@@ -88,8 +92,10 @@ class Surgery:
     description: Description
     """Of the model that is wanted."""
     decoding: Decoding
-    branches: list[list[str]] = field(default_factory=list)
-    """For each stride, the outputs of the last convolutions."""
+    ends: list[str] = field(default_factory=list)
+    """The tensors at which the export is cut."""
+    join: Callable[[Ops], Logits] | None = None
+    """Makes the raw head of those tensors."""
     protos: str | None = None
     label: str = "the export"
 

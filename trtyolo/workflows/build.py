@@ -19,13 +19,14 @@ from trtyolo.engine.builder import RTX_INT8
 from trtyolo.engine.files import Engine, Manifest, manifest_path
 from trtyolo.engine.recipes import load_recipe
 from trtyolo.errors import ParityError, TrtyoloError
+from trtyolo.families.read_input import ImageInput
 from trtyolo.media.datasets import gather_images
 from trtyolo.media.images import Picture
 from trtyolo.model.description import Description
 from trtyolo.model.onnx_file import description_of, load_model, save_model
 from trtyolo.model.options import BuildOptions, ExportOptions, GraphOptions
 from trtyolo.parity.result import Parity
-from trtyolo.parity.stock_model import check_size, fixed_size, missing_task
+from trtyolo.parity.stock_model import check_size
 from trtyolo.parity.verify import verify
 from trtyolo.precision.int8 import has_qdq
 from trtyolo.runtime.probe import Probe
@@ -105,7 +106,7 @@ def build_each(
             engine, probe = build_and_probe(converted, Path(model).name, toolchain, options, progress)
             built = Built(path, engine.manifest, None, probe)
             if pictures and built.written:
-                stock = options.given(ExportOptions) | missing_task(source, engine.description.head)
+                stock = options.given(ExportOptions)
                 candidate = converted.model if toolchain.device is None else engine
                 built = built._replace(parity=_verify(model, candidate, engine.description, pictures, stock, progress))
             if built.written:
@@ -146,7 +147,7 @@ def _check_verifiable(source: onnx.ModelProto, label: str, options: BuildOptions
     if description_of(source, label):
         raise TrtyoloError(f"{label} is already converted, and --images compares with the stock export. Give that.")
     if options.size_hw:
-        check_size(label, fixed_size(source, label), "The engine", options.size_hw)
+        check_size(label, ImageInput.of(source, label).fixed_hw, "The engine", options.size_hw)
 
 
 def _verify(

@@ -95,8 +95,24 @@ def test_the_unused_images_of_a_batch_are_blank(rig):
 
 
 def test_the_kernel_and_the_cpu_follow_the_models_own_preprocessing(rig):
-    other, frame = Preprocess(pad=7, channels="bgr", mean=(100, 110, 120), scale=64), noise(32, 96)
+    other, frame = Preprocess(pad=7, channels="bgr", mean=(100, 110, 120), scale=(64, 32, 16)), noise(32, 96)
     padded = np.pad(frame, ((16, 16), (0, 0), (0, 0)), constant_values=7)
-    expected = ((padded - np.float32([100, 110, 120])) / 64).transpose(2, 0, 1)[None]
+    expected = ((padded - np.float32([100, 110, 120])) / np.float32([64, 32, 16])).transpose(2, 0, 1)[None]
     np.testing.assert_array_equal(by_kernel([frame], (64, 96), np.float32, preprocess=other), expected)
     np.testing.assert_array_equal(other.normalize(other.resize_all([frame], (64, 96))), expected)
+
+
+@pytest.mark.parametrize(
+    ("preprocess", "resized_hw", "top", "left"),
+    [
+        (Preprocess("corner"), (37, 96), 0, 0),
+        (Preprocess("centre", margin=4), (36, 92), 14, 2),
+        (Preprocess("stretch"), (64, 96), 0, 0),
+    ],
+    ids=["corner", "centre", "stretch"],
+)
+def test_the_kernel_and_the_cpu_follow_each_resize_rule(rig, preprocess, resized_hw, top, left):
+    frame, expected = noise(197, 500), np.full((1, 64, 96, 3), 114, np.uint8)
+    expected[0, top : top + resized_hw[0], left : left + resized_hw[1]] = cv2.resize(frame, resized_hw[::-1])
+    np.testing.assert_array_equal(by_kernel([frame], (64, 96), preprocess=preprocess), expected)
+    np.testing.assert_array_equal(preprocess.resize_all([frame], (64, 96)), expected)

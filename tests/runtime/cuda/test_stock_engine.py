@@ -95,6 +95,17 @@ def test_each_kind_of_export_gives_what_ultralytics_found(rig, model, tmp_path, 
         assert_same(found, record, *((1, 0.002) if name == "v8_half" else ()))
 
 
+def test_one_with_nms_inside_refuses_thresholds_that_it_cannot_apply(rig, model, tmp_path, corpus):
+    stock = onnx.load(corpus_model(corpus, "v8_embedded_nms"))
+    facts = {key: ast.literal_eval(metadata(stock)[key]) for key in ("imgsz", "args", "names")}
+    image, record = max(oracle(corpus, "v8_embedded_nms", 4), key=lambda pair: len(pair[1]["class_id"]))
+    with Detector(write(tmp_path / "m.engine", plan_of(stock, model.description), **facts)) as detect:
+        for options in {"conf": 0.1}, {"iou": 0.5}, {"agnostic": True}:
+            with pytest.raises(TrtyoloError, match="baked in"):
+                detect(image, **options)
+        assert len(detect(image, conf=0.4)) == sum(score > 0.4 for score in record["confidence"])
+
+
 def test_verify_judges_it(rig, model, tmp_path):
     path = write(tmp_path / "m.engine", plan_of(onnx.load(MODEL), model.description))
     (verdict,) = verify(MODEL, path, frames(6)).verdicts
