@@ -8,7 +8,7 @@ import trtyolo
 from tests import exports
 from tests.exports import SIZE, Sketch
 from tests.families.own import PICTURES, RGB, answer, corners, detect, run
-from tests.support import assert_same
+from tests.support import assert_same, oracle
 from trtyolo import TrtyoloError
 from trtyolo.model.head import Decoded
 
@@ -160,7 +160,7 @@ def test_names_follow_the_classes_that_an_export_picks(tmp_path, picks, names):
     assert_its_own(path, detect(path))
 
 
-def _top_k(folder, nms, bonus=0.0):
+def _top_k(folder, nms, bonus=0.0, below=None):
     """The 100 best anchors, then perhaps ONNX's NMS, as YOLO-NAS exports them."""
     g = Sketch(exports.seventeen_bins(folder / "plain.onnx"))
     boxes, scores = g.graph.outputs
@@ -172,7 +172,8 @@ def _top_k(folder, nms, bonus=0.0):
         row, label = (g("Reshape", g.columns(chosen, at, at + 1), [-1]) for at in (2, 1))
         score = g("GatherND", g("Transpose", scores, perm=[0, 2, 1]), chosen)
         rest = [g("Reshape", x, [1, -1, 1]) for x in (g("Add", score, bonus), g("Cast", label, to=1))]
-        return g.save(folder / "top.onnx", [g("Concat", g("Gather", boxes, row, axis=1), *rest, axis=2)])
+        rows = g("Concat", g("Gather", boxes, row, axis=1), *rest, axis=2)
+        return g.save(folder / "top.onnx", [g("Compress", rows, g("Less", label, [below]), axis=1) if below else rows])
     return g.save(folder / "top.onnx", [boxes, scores])
 
 
@@ -221,6 +222,36 @@ def test_a_step_that_no_random_input_reaches_is_still_kept(tmp_path):
 def test_a_step_after_the_exports_nms_is_refused(tmp_path):
     with pytest.raises(TrtyoloError, match="after it has chosen among its boxes"):
         detect(_top_k(tmp_path, nms=True, bonus=-0.05))
+
+
+def test_a_filter_on_classes_after_nms_is_refused_even_if_no_planted_object_meets_it(tmp_path):
+    with pytest.raises(TrtyoloError, match="filters or renumbers"):
+        detect(_top_k(tmp_path, nms=True, below=79))
+
+
+@pytest.mark.parametrize("multiplied", [False, True])
+def test_objectness_is_found_after_the_classes_too(tmp_path, multiplied):
+    g = Sketch(plain := exports.anchor_based(tmp_path / "plain.onnx"))
+    boxes, objectness, scores = (g.columns(g.graph.outputs[0], *span, axis=2) for span in [(0, 4), (4, 5), (5, 8)])
+    scores = g("Mul", scores, objectness) if multiplied else scores
+    path = g.save(tmp_path / "last.onnx", [g("Concat", boxes, scores, objectness, axis=2)])
+    (table,) = run(plain, PICTURES[0])
+    wanted = answer(corners(table), table[:, 4:5] * table[:, 5:])
+    assert len(wanted["xyxy"])
+    assert_same(detect(path)[0], wanted)
+
+
+def test_some_of_a_models_keypoints_are_kept_and_angles_in_degrees_are_refused(corpus, tmp_path):
+    g = Sketch(corpus / "trained" / "yolov8n-pose.onnx")
+    path = g.save(tmp_path / "head.onnx", [g.columns(g.graph.outputs[0], 0, 5 + 5 * 3)])
+    image, record = next((image, record) for image, record in oracle(corpus, "yolov8n-pose") if record["class_id"])
+    assert_same(detect(path, [image])[0], record | {"keypoints": np.array(record["keypoints"])[:, :5]})
+    g = Sketch(corpus / "untrained" / "v8_obb.onnx")
+    path = g.save(
+        tmp_path / "degrees.onnx", [g("Mul", g.graph.outputs[0], np.reshape([1.0] * 7 + [180 / np.pi], (8, 1)))]
+    )
+    with pytest.raises(TrtyoloError, match="radians"):
+        detect(path)
 
 
 def test_a_model_that_barely_responds_is_refused_until_its_range_is_given(tmp_path):

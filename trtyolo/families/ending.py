@@ -86,19 +86,25 @@ def _runnable_outputs(trace: Trace) -> list[str]:
             names += [tensor.name for tensor in variable_inputs(node)]
         else:
             raise UnknownGraph("it drops a class in its NMS plugin, or goes on after it, which cannot be kept")
-    for node in trace.graph.nodes:
-        by_class = node.op == "Gather" and constant(node.inputs[0]) is not None and node.inputs[0].dtype != np.bool_
-        if (by_class or node.op == "Equal") and trace.is_selected(node.outputs[0]) and _depends_on_a_class(node, trace):
-            raise UnknownGraph(
-                "after it has chosen among its boxes it filters or renumbers classes, which cannot be kept"
-            )
+    if any(_treats_classes_apart(node, trace) for node in trace.graph.nodes):
+        raise UnknownGraph("after it has chosen among its boxes it filters or renumbers them, which cannot be kept")
     return list(dict.fromkeys(names))
 
 
-def _depends_on_a_class(node: Node, trace: Trace) -> bool:
-    """As against on a shape, or on the image within a batch."""
-    operators = trace.lineage[node.outputs[0].name].operators
-    return bool(operators & {"ArgMax", "Mod", "NonMaxSuppression"}) and "Shape" not in operators
+def _treats_classes_apart(node: Node, trace: Trace) -> bool:
+    """A rule for one class among many would slip past a few planted objects, so such rules are found by structure."""
+    if not trace.lineage[node.outputs[0].name].operators & {"ArgMax", "Mod", "NonMaxSuppression"}:
+        return False
+    numbers = next((values for tensor in node.inputs if (values := constant(tensor)) is not None), None)
+    if numbers is None:
+        return False
+    if node.op == "Gather":
+        return constant(node.inputs[0]) is not None and numbers.dtype != np.bool_
+    if node.op == "Equal":  # Exports pick each image's rows by its number in the batch.
+        negated = any(reader.op == "Not" for reader in node.outputs[0].outputs)
+        return negated or numbers.max() >= trace.graph.inputs[0].shape[0]
+    is_threshold = numbers.size == 1 and 0 < numbers.item() < 1
+    return node.op.startswith(("Less", "Greater")) and not is_threshold
 
 
 def _rows_with_box(outputs: list[Array], xyxy: Array, table: Table) -> Iterator[Array]:

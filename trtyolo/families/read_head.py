@@ -121,10 +121,12 @@ def _recognise(found: Branches, options: ExportOptions) -> HeadLayout:
 def _in_the_tables_order(trace: Trace, decoding: StockDecoding) -> list[list[Tensor]]:
     """Strides by their first row, and each one's branches by what they feed: boxes, objectness, classes, extras."""
     table, first_row, role = decoding.table, {}, {}
-    base, roles = table.matrix(decoding.decoder({})), [table.extras, table.classes, [table.objectness]]
+    base, roles = table.matrix(decoding.decoder.at_zero), [table.extras, table.classes, [table.objectness]]
     for name, noise in decoding.decoder.noise(1).items():
         changed = table.matrix(decoding.decoder({name: noise})) != base
         columns = set(np.flatnonzero(changed.any(axis=1)).tolist())
+        if not columns:
+            continue
         fed = [not columns.isdisjoint(part) for part in roles]
         # Objectness that has been multiplied in feeds the classes too, and is the narrower branch.
         first_row[name], role[name] = changed.any(axis=0).argmax(), (*fed, len(noise))
@@ -140,6 +142,8 @@ def _is_the_exports_formula(layout: HeadLayout, decoding: StockDecoding, size_hw
         len(decoding.table.classes),
         decoding.table.kind.task,
     ):
+        return False
+    if not head.anchors and head.task != "detect" and layout.levels[0][-1].width != len(decoding.table.extras):
         return False
     anchor, xyxy, score, classes, *extras = (found[0] for found in _decode_all(layout, logits, size_hw))
     ours = {"raw_boxes": xyxy.T, "raw_scores": classes.T * (score / classes.max(axis=1))}

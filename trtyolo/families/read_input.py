@@ -110,12 +110,20 @@ def read_input(
     """The preprocessing, and the evidence for it."""
     usual, project = custom or (Preprocess(), None)
     stem = stem_of(graph)
-    session, shape = cpu_session(to_model(stem), label, optimize=False, threads=1), stem.inputs[0].shape
+    (image,), shape = stem.inputs, stem.inputs[0].shape
+    steps, first_layer = (
+        cpu_session(to_model(subgraph(stem, [end.name])), label, optimize=False, threads=1) for end in stem.outputs
+    )
 
-    def run(planes: Array) -> list[Array]:
-        return session.run(None, {stem.inputs[0].name: np.broadcast_to(planes, shape).astype(np.float32)})
+    def run(session: Any, planes: Array) -> Array:
+        return session.run(None, {image.name: np.broadcast_to(planes, shape).astype(np.float32)})[0][0]
 
-    gain, order = _pixel_steps(run)
+    def seen(colour: Array) -> Array:
+        """What the first convolution gets for the middle pixel of a plain picture."""
+        planes = run(steps, colour.reshape(3, 1, 1))
+        return planes[:, planes.shape[1] // 2, planes.shape[2] // 2]
+
+    gain, order = _pixel_steps(seen)
     channels, why_channels = options.channels, "as given"
     if channels is None:
         if order not in ([0, 1, 2], [2, 1, 0]) or project is None:
@@ -130,10 +138,10 @@ def read_input(
     planes = replace(usual, channels=channels, mean=(0, 0, 0), scale=_UNIT).normalize(
         probe_images((shape[2], shape[3]), 1)[0][None]
     )
-    spread = [float(np.median(run(planes * white)[1][0].std(axis=(1, 2)))) for white in (1, 255)]
+    spread = [float(np.median(run(first_layer, planes * white).std(axis=(1, 2)))) for white in (1, 255)]
     mean, scale, why_range = _range(spread, gain, entry, usual, options, label)
     if not options.input_range:
-        _refuse_centred(run, 255 / scale[0], label)
+        _refuse_centred(seen, 255 / scale[0], label)
     why_resize = "as given" if options.resize else f"the custom of {project or 'most'}"
     evidence = f"channels: {why_channels}; range: {why_range}; resize: {why_resize}"
     return as_given(replace(usual, channels=channels, mean=mean, scale=scale), options), evidence
@@ -151,19 +159,17 @@ def as_given(preprocess: Preprocess, options: ExportOptions) -> Preprocess:
     return replace(preprocess, channels=options.channels or preprocess.channels)
 
 
-def _pixel_steps(run: Callable[[Array], list[Array]]) -> tuple[float, list[int]]:
+def _pixel_steps(seen: Callable[[Array], Array]) -> tuple[float, list[int]]:
     """By how much the steps before the first convolution scale a pixel, and in which order they leave its channels."""
-    seen = [run(colour.reshape(3, 1, 1))[0][0] for colour in np.vstack([np.zeros(3), np.eye(3)])]
-    black, *colours = (planes[:, planes.shape[1] // 2, planes.shape[2] // 2] for planes in seen)
+    black, *colours = map(seen, np.vstack([np.zeros(3), np.eye(3)]))
     slopes = np.abs(np.array(colours) - black)  # [input channel, the convolution's channel]
     unmixed = (np.sort(slopes, axis=0)[1] <= slopes.max(axis=0) / 100).all()
     return float(slopes.max()), list(dict.fromkeys(slopes.argmax(axis=0).tolist())) if unmixed else []
 
 
-def _refuse_centred(run: Callable[[Array], list[Array]], white: float, label: str) -> None:
+def _refuse_centred(seen: Callable[[Array], Array], white: float, label: str) -> None:
     """Steps that lift even black well above zero were written for an input that has had a mean taken off."""
-    seen = [run(np.full((3, 1, 1), value))[0][0] for value in (0, white)]
-    black, bright = (planes[:, planes.shape[1] // 2, planes.shape[2] // 2] for planes in seen)
+    black, bright = (seen(np.full(3, value)) for value in (0, white))
     if (np.minimum(black, bright) > np.abs(bright - black) / 4).all():
         raise UnsettledInputError(
             f"{label} adds to its input, as if a mean had been taken off. "

@@ -7,7 +7,7 @@ chosen logits, and each column is known by how it answers. A coordinate moves wi
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from math import prod
 from typing import Any, NamedTuple
@@ -46,8 +46,19 @@ class StockDecoder:
         return dict(zip(self._names, self._session.run(self._names, feed), strict=True))
 
     def noise(self, spread: float, seed: int = 0) -> dict[str, Array]:
+        return {name: spread * values for name, values in (self._draw(seed) if seed else self._first_draw).items()}
+
+    def _draw(self, seed: int) -> dict[str, Array]:
         random = np.random.default_rng(seed)
-        return {name: spread * random.standard_normal(shape[1:], np.float32) for name, shape in self.shapes.items()}
+        return {name: random.standard_normal(shape[1:], np.float32) for name, shape in self.shapes.items()}
+
+    @cached_property
+    def _first_draw(self) -> dict[str, Array]:
+        return self._draw(0)
+
+    @cached_property
+    def at_zero(self) -> dict[str, Array]:
+        return self({})
 
 
 @dataclass(frozen=True)
@@ -126,7 +137,7 @@ class StockDecoding(NamedTuple):
 
     def changed_by(self, logits: Mapping[str, Array | float]) -> Array:
         """[columns, rows]: what differs from the answer to zeros."""
-        return self.table.matrix(self.decoder(logits)) != self.table.matrix(self.decoder({}))
+        return self.table.matrix(self.decoder(logits)) != self.table.matrix(self.decoder.at_zero)
 
 
 def read_table(trace: Trace, names_given: int | None, label: str) -> StockDecoding | None:
@@ -155,6 +166,8 @@ def read_table(trace: Trace, names_given: int | None, label: str) -> StockDecodi
     table = replace(table, top_left=not table.corners and _moves_with_its_size(found, table, sample))
     left = [column for column in left if column not in table.box]
     table = _with_extras(table, trace, left, across, down, is_score, owner)
+    if isinstance(table.kind, Angle) and sample[list(table.extras)].std() > 10:
+        raise UnknownGraph("its angles are not in radians")
     scores = [column for column in left if column not in table.extras]
     if not scores or not is_score[scores].all():
         raise UnknownGraph(
@@ -185,7 +198,7 @@ def _find_tensors(trace: Trace) -> Table | None:
 
 def _movement(found: StockDecoding) -> tuple[Array, Array]:
     """For each column, how it changes at equal logits from the finest grid's middle cell to the next, and down."""
-    shapes, base = found.decoder.shapes, found.table.matrix(found.decoder({}))
+    shapes, base = found.decoder.shapes, found.table.matrix(found.decoder.at_zero)
     finest, columns = max(shape[2:] for shape in shapes.values()), []
     for y, x in np.subtract(finest, 1) // 2 + [(0, 0), (0, 1), (1, 0)]:  # At an edge, boxes may be clipped.
         cell = np.zeros(finest, np.float32)
@@ -236,7 +249,7 @@ def _with_box(table: Table, first: int, across: Array, down: Array, stride: int,
 
 def _moves_with_its_size(found: StockDecoding, table: Table, sample: Array) -> bool:
     """On average a centre stays put as its box grows, and a top left corner goes back by half the growth."""
-    base = found.table.matrix(found.decoder({}))[list(table.box), None]
+    base = found.table.matrix(found.decoder.at_zero)[list(table.box), None]
     moves, growths = np.split((sample[list(table.box)].reshape(4, -1, table.rows) - base).astype(float), 2)
     slope = np.sum(moves * growths) / (np.sum(growths**2) + 1e-30)
     if not -0.75 < slope < 0.25:
@@ -279,25 +292,32 @@ def _narrow_sources(trace: Trace) -> list[str]:
 def _with_scores(
     found: StockDecoding, table: Table, trace: Trace, scores: list[int], sample: Array, names_given: int | None
 ) -> Table:
-    """Tells objectness, which comes first where there is any, from the classes."""
-    first, rest = scores[0], tuple(scores[1:])
-    plain, varying = replace(table, classes=tuple(scores)), [column for column in rest if sample[column].std() > 0]
-    if not rest:
+    """Tells objectness, if there is any, from the classes."""
+    plain = replace(table, classes=tuple(scores))
+    if len(scores) == 1:
         return plain
-    if (sample[first] == 1).all():  # YOLOv6 keeps the column, and has no use for it.
-        return replace(table, classes=rest)
-    if sample[first].std() > 0 and varying and np.corrcoef(sample[first], sample[varying[:8]])[0, 1:].mean() > 0.25:
-        # They share a factor, so objectness has been multiplied in. It may still have its own column.
-        return replace(table, classes=rest) if (sample[list(rest)] <= sample[first]).all() else plain
 
-    if table.rows > sum(prod(level[0].shape[2:]) for level in trace.levels):  # Anchor boxes come with objectness.
-        has_objectness = True
-    elif len(trace.levels[0]) > 1:
-        has_objectness = len(trace.levels[0]) > 2 and any(
-            found.changed_by({name: 1})[first].any() for name in _narrow_sources(trace)
-        )
-    elif names_given in (len(scores), len(rest)):
-        has_objectness = names_given == len(rest)
+    def without(column: int) -> Table:
+        return replace(table, classes=tuple(other for other in scores if other != column))
+
+    varying = [column for column in scores if sample[column].std() > 0]
+    for end in () if names_given == len(scores) else (scores[0], scores[-1]):
+        # YOLOv6 keeps a column of ones. Others keep objectness, or the best score, beside finished scores.
+        above_all = (sample[scores] <= sample[end]).all()
+        if above_all and (len(varying) > 1 or (sample[end] == 1).all()):
+            return without(end)
+
+    finest = trace.levels[0]
+    if table.rows > sum(prod(level[0].shape[2:]) for level in trace.levels):  # An anchor box's fifth channel
+        probes = [{tensor.name: np.eye(tensor.shape[1])[4, :, None, None]} for tensor in finest if tensor.shape[1] > 4]
+    elif len(finest) > 1:
+        probes = [{name: np.ones(1)} for name in _narrow_sources(trace) if len(finest) > 2]
+    elif names_given in (len(scores), len(scores) - 1):
+        return plain if names_given == len(scores) else replace(without(scores[0]), objectness=scores[0])
     else:
         raise UnknownGraph("its first score could be objectness or a class, and it has no class names that would say")
-    return replace(table, objectness=first, classes=rest) if has_objectness else plain
+    for probe in probes:
+        moved = np.array(scores)[found.changed_by(probe)[scores].any(axis=1)].tolist()
+        if len(moved) == 1 and moved != varying:  # Objectness that has been multiplied in moves every class.
+            return replace(without(moved[0]), objectness=moved[0])
+    return plain

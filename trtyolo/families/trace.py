@@ -86,6 +86,8 @@ def trace_head(graph: Graph) -> Trace:
         if _gives_logits(node, lineage):
             lineage[node.outputs[0].name] = Lineage((node.outputs[0].name,))
             continue
+        if node.op in {"Shape", "Size"}:  # No value passes through these.
+            continue
         above = [lineage[tensor.name] for tensor in node.inputs]
         sources = tuple(dict.fromkeys(name for one in above for name in one.sources))
         operators = frozenset({"plugin" if is_plugin(node) else node.op}).union(*(one.operators for one in above))

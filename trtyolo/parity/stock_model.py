@@ -53,11 +53,12 @@ class StockModel:
         self.size_hw: Size = self.fixed_hw or (stock.size_hw if stock else exported_size(facts) or USUAL_SIZE)
         self._export = cache(partial(read_export, model, label, options))
         export = self._read(stock)
-        head = export.head if export else None
+        # Metadata may tell of a task whose outputs have since been cut off.
+        shape, task = (
+            (export.head.keypoint_shape, export.head.task) if export else (keypoint_shape(facts), facts.get("task"))
+        )
         self.options = replace(
-            options,
-            keypoint_shape=options.keypoint_shape or keypoint_shape(facts) or (head.keypoint_shape if head else None),
-            rotated=options.rotated or facts.get("task", head and head.task) == "obb",
+            options, keypoint_shape=options.keypoint_shape or shape, rotated=options.rotated or task == "obb"
         )
         self.preprocess: Preprocess = export.preprocess if export else as_given(Preprocess(), options)
         if stock and self._entry.dtype != np.uint8:
