@@ -17,7 +17,7 @@ from trtyolo.families.check_model import check_model
 from trtyolo.families.export import read_export
 from trtyolo.model.description import Description
 from trtyolo.model.onnx_file import describe, description_of, load_model, save_model
-from trtyolo.model.options import Batch, BuilderOptions, GraphOptions, Int8Options, Options, Precision, flag_of
+from trtyolo.model.options import BuilderOptions, GraphOptions, Int8Options, Options, Precision, flag_of
 from trtyolo.precision.fp16 import to_fp16
 from trtyolo.precision.int8 import has_qdq, read_quantization, to_int8
 from trtyolo.runtime.cuda.executor import require_runtime
@@ -67,7 +67,7 @@ def prepare_each(
         _refuse_changes(description, label, asked, options)
         converted, usual = Converted(model, description), description.precision
     else:
-        converted, usual = _run_surgery(model, label, options, progress, check), "fp16"
+        converted, usual = run_surgery(model, label, options, progress, check), "fp16"
 
     quantized = has_qdq(converted.model)
     chosen: list[Precision] = ["int8" if quantized else precision or usual for precision in precisions]
@@ -106,7 +106,7 @@ def _refuse_changes(description: Description, label: str, precisions: list[Preci
         )
 
 
-def _run_surgery(model: onnx.ModelProto, label: str, options: Options, progress: Progress, check: bool) -> Converted:
+def run_surgery(model: onnx.ModelProto, label: str, options: Options, progress: Progress, check: bool) -> Converted:
     progress("Converting", 0, 3)
     export = read_export(model, label, options)
     if export.layout.keeps_decoding and options.size_hw and not export.entry.fixed_hw:
@@ -115,8 +115,7 @@ def _run_surgery(model: onnx.ModelProto, label: str, options: Options, progress:
     progress("Converting", 1, 3)
     converted = export.convert(description)
     progress("Converting", 2, 3)
-    # Reading an export checks its head. What is left to go wrong is a change of batch or size.
-    if check or (description.batch, description.size_hw) != (Batch.fixed(export.batch), export.size_hw):
+    if check:
         check_model(export, converted, description)
     progress("Converting", 3, 3)
     return Converted(converted, description)

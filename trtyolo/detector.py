@@ -201,11 +201,13 @@ def _open_executor(
 def _built_engine(
     path: PathLike, gpu: int, precision: Precision | None, options: DetectorOptions, progress: Progress
 ) -> Engine:
-    from trtyolo.conversion import build_and_probe, prepare
+    from trtyolo.conversion import build_and_probe, prepare, run_surgery
     from trtyolo.engine.cache import cached_engine
-    from trtyolo.model.onnx_file import load_model
+    from trtyolo.model.onnx_file import description_of, load_model
 
     def build() -> Engine:
+        if description_of(model, path) is None:
+            run_surgery(model, str(path), options, progress, check=True)
         with full_log(toolchain.trt, options.log):
             engine, probe = build_and_probe(converted, Path(path).name, toolchain, options, progress)
         if probe is not None and not probe:
@@ -216,7 +218,7 @@ def _built_engine(
     model = load_model(path)
     with on_device(gpu):
         toolchain = choose_toolchain(device=gpu)
-        # This runs at every start, cached or not, so it leaves out the whole-model check as the CPU path does.
+        # This runs at every start, so the comparison with the export is left to `build`.
         converted = prepare(model, str(path), precision, options, progress, check=False)
         return cached_engine(converted.model, toolchain, options, str(path), build)
 
@@ -232,8 +234,7 @@ def _cpu_executor(path: PathLike, precision: Precision | None, options: Detector
 
         if description is None:
             precision, options = precision or "fp32", options.of({"top_k": CPU_TOP_K, "batch": 1}, options.given())
-        # Nothing is written, and the head has been checked on its own, so the whole-model check is not worth its wait.
-        model, description = prepare(model, str(path), precision, options, check=False)
+        model, description = prepare(model, str(path), precision, options)
     return CpuExecutor(model, description, str(path), slots)
 
 

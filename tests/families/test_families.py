@@ -170,3 +170,17 @@ def test_it_builds_and_its_rebuild_command_keeps_its_input(rtx, tmp_path, name):
     (engine,) = trtyolo.build(path, tmp_path / "m.engine", backend="rtx", target="sm89", **given)
     again = trtyolo.convert(path, tmp_path / "again.onnx", **engine.manifest.model.options().given())
     assert again.preprocess == engine.manifest.model.preprocess == Preprocess("stretch", mean=(127.5, 102, 76.5))
+
+
+@pytest.mark.parametrize(("silu", "resize"), [(False, "centre"), (True, "letterbox")], ids=["yolo-nas", "yolov6"])
+def test_heads_of_17_bins_that_give_corners_are_told_apart_by_their_activation(tmp_path, silu, resize):
+    g = Sketch(exports.seventeen_bins(tmp_path / "plain.onnx"))
+    feature = next(node for node in g.graph.nodes if node.op == "Tanh").outputs[0]
+
+    def neck(x):
+        x = g("ConvTranspose", x, np.eye(8).reshape(8, 8, 1, 1))
+        return g("Mul", x, g("Sigmoid", x)) if silu else g("Relu", x)
+
+    g.after(feature, neck)
+    path = g.save(tmp_path / "stock.onnx", g.graph.outputs)
+    assert trtyolo.convert(path, tmp_path / "converted.onnx").preprocess.resize == resize

@@ -246,6 +246,8 @@ def test_some_of_a_models_keypoints_are_kept_and_angles_in_degrees_are_refused(c
     path = g.save(tmp_path / "head.onnx", [g.columns(g.graph.outputs[0], 0, 5 + 5 * 3)])
     image, record = next((image, record) for image, record in oracle(corpus, "yolov8n-pose") if record["class_id"])
     assert_same(detect(path, [image])[0], record | {"keypoints": np.array(record["keypoints"])[:, :5]})
+    with pytest.raises(TrtyoloError, match="no rectangle"):
+        detect(corpus / "untrained" / "v8_obb.onnx", resize="stretch")
     g = Sketch(corpus / "untrained" / "v8_obb.onnx")
     path = g.save(
         tmp_path / "degrees.onnx", [g("Mul", g.graph.outputs[0], np.reshape([1.0] * 7 + [180 / np.pi], (8, 1)))]

@@ -91,6 +91,8 @@ def test_the_probe_refuses_a_conversion_that_differs(tmp_path, monkeypatch):
     after = rewrites.REWRITES.index(replace_input) + 1
     monkeypatch.setattr(rewrites, "REWRITES", [*rewrites.REWRITES[:after], unswap, *rewrites.REWRITES[after:]])
     with pytest.raises(TrtyoloError, match="probe image"):
+        Detector(MODEL, "cpu")
+    with pytest.raises(TrtyoloError, match="probe image"):
         trtyolo.convert(MODEL, tmp_path / "out.onnx")
 
 

@@ -138,6 +138,8 @@ def read_export(model: onnx.ModelProto, label: str, options: ExportOptions, size
         preprocess, input_evidence = read_input(graph, entry, custom_of(layout, trace, facts), options, label)
     except UnknownGraph as found:
         raise TrtyoloError(f"{label} has no YOLO head that trtyolo knows: {found}. {SUPPORTED}") from None
+    if preprocess.resize == "stretch" and layout.head.task == "obb":
+        raise TrtyoloError("A rotated box is no rectangle once it is stretched back. Choose another --resize.")
     names, name_evidence = _class_names(facts, layout, trace, label)
     evidence = _evidence(layout, name_evidence) | {"size": size_evidence, "input": input_evidence}
     return Export(model, label, entry, trace, layout, preprocess, names, size_hw, evidence)

@@ -76,7 +76,7 @@ def read_head(
         decoding,
     )
     kept = Head(len(table.classes), found.strides, Decoded(table.rows), table.kind)
-    layout = HeadLayout(kept, found.levels, table, "its own decoding, which is kept")
+    layout = HeadLayout(kept, found.levels, table, "steps that equal no known formula, and so are kept")
     with suppress(UnknownGraph):
         smooth = all(trace.lineage[name].operators <= _SMOOTH for name in table.tensors)
         if smooth and _is_the_exports_formula(known := _recognise(found, options), decoding, size_hw, rounded):
@@ -89,7 +89,7 @@ def read_head(
     return replace(
         layout,
         head=replace(layout.head, selection=selection),
-        evidence=f"{layout.evidence}; the export ends in {ending}",
+        evidence=f"{layout.evidence}; the export ends with {ending}",
     )
 
 

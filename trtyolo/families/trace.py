@@ -67,6 +67,16 @@ class Trace:
         """Those after the logits."""
         return {op for tensor in self.outputs for op in self.lineage[tensor.name].operators}
 
+    @property
+    def has_silu(self) -> bool:
+        """Whether the network multiplies any tensor by that tensor's own sigmoid."""
+        gates = (node for node in self.graph.nodes if node.op == "Sigmoid")
+        return any(
+            reader.op == "Mul" and any(tensor is gate.inputs[0] for tensor in reader.inputs)
+            for gate in gates
+            for reader in gate.outputs[0].outputs
+        )
+
     def is_selected(self, tensor: Tensor) -> bool:
         """Whether it comes after the export has begun to choose among anchors or classes."""
         return bool(self.lineage[tensor.name].operators & SELECTING)

@@ -93,11 +93,7 @@ def _refuse_other_formulas(found: Branches, options: ExportOptions) -> None:
         )
     operators = {node.op for node in graph.nodes}
     implicit = all(producer(level[0]).op == "Mul" for level in found.trace.levels)  # type: ignore[union-attr]
-    silu = any(
-        node.op == "Mul" and [getattr(producer(one), "op", "") for one in node.inputs].count("Sigmoid")
-        for node in graph.nodes
-    )
-    ours = options.family or sigmoid[2:4].all() or implicit or silu or found.trace.protos is not None
+    ours = options.family or sigmoid[2:4].all() or implicit or found.trace.has_silu or found.trace.protos is not None
     if not ours and operators & {"LeakyRelu", "Softplus", "Mish"}:
         raise TrtyoloError(
             "The export stops at raw grids, and has Darknet's activations. YOLOv3 and YOLOv4 decode such grids "

@@ -110,13 +110,9 @@ def custom(layout: HeadLayout, trace: Trace) -> tuple[Preprocess, str] | None:
     widths, table = [branch.width for branch in layout.levels[0]], layout.table
     if len(widths) not in (2, 3) or not (widths[0] in _BOX_WIDTHS or isinstance(layout.head.boxes, AnchorFree)):
         return None
-    # YOLOv6 has YOLO-NAS's layers too, but gives a centre and a size.
-    if (
-        widths[0] == 4 * 17
-        and table
-        and table.corners
-        and any(node.op == "ConvTranspose" for node in trace.graph.nodes)
-    ):
+    # YOLOv6 has 17 bins and transposed convolutions too, but SiLU in its head, where YOLO-NAS has only ReLU.
+    upsamples = any(node.op == "ConvTranspose" for node in trace.graph.nodes)
+    if widths[0] == 4 * 17 and upsamples and not trace.has_silu and (table is None or table.corners):
         if layout.head.task == "pose":
             return Preprocess(resize="corner", pad=127, channels="bgr"), "YOLO-NAS pose"
         return Preprocess(resize="centre", margin=4 * (trace.size_hw == (640, 640))), "YOLO-NAS"

@@ -3,7 +3,7 @@
 import ast
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import onnxruntime
 from google.protobuf.message import DecodeError
 
 from trtyolo.core.files import atomic_write, read_file
-from trtyolo.core.types import PathLike, Size
+from trtyolo.core.types import Array, PathLike, Size
 from trtyolo.errors import TrtyoloError
 from trtyolo.model.description import METADATA_KEY, Description, read_description
 from trtyolo.model.options import MAX_SIDE
@@ -81,11 +81,14 @@ class _Session(onnxruntime.InferenceSession):  # type: ignore[misc]
     label: str
     cure: str
 
-    def run(self, *arguments: Any) -> Any:
+    def run(self, names: Sequence[str] | None, feed: Mapping[str, Array]) -> Any:
         try:
-            return super().run(*arguments)
+            results = super().run(names, feed)
         except Exception as error:  # Its exceptions share no base class.
             raise TrtyoloError(f"ONNX Runtime cannot run {self.label}: {error}\n{self.cure}") from None
+        # For an output that is also an input, ONNX Runtime 1.23 returns memory that it does not keep alive.
+        names = names or [output.name for output in self.get_outputs()]
+        return [feed.get(name, result) for name, result in zip(names, results, strict=True)]
 
 
 def cpu_session(

@@ -172,7 +172,8 @@ class StockModel:
 
 def _has_a_stock_form(export: Export) -> bool:
     """Whether it ends as Ultralytics' and YOLOv5's exports do: in one table of centres and sizes, or in final rows."""
-    table, head, outputs = export.layout.table, export.head, export.trace.outputs
+    table, head = export.layout.table, export.head
+    outputs = [tensor for tensor in export.trace.outputs if len(tensor.shape or ()) != 5]  # Not YOLOv5's raw grids.
     if table is None or len(outputs) != 1 or len(outputs[0].shape or ()) != 3:
         return False
     if export.protos and export.protos not in {tensor.name for tensor in export.trace.graph.outputs}:
