@@ -10,7 +10,7 @@ from tests.exports import SIZE, Sketch
 from tests.families.own import PICTURES, RGB, answer, corners, detect, run
 from tests.support import assert_same, oracle
 from trtyolo import TrtyoloError
-from trtyolo.model.head import Decoded
+from trtyolo.model.head import AnchorFree, Decoded
 
 MEAN, STD = np.reshape([0.4, 0.5, 0.45], (3, 1, 1)), np.reshape([0.9, 1.1, 0.8], (3, 1, 1))
 BEFORE = {
@@ -160,10 +160,15 @@ def test_names_follow_the_classes_that_an_export_picks(tmp_path, picks, names):
     assert_its_own(path, detect(path))
 
 
-def _top_k(folder, nms, bonus=0.0, below=None):
+def _top_k(folder, nms, bonus=0.0, below=None, padding=None):
     """The 100 best anchors, then perhaps ONNX's NMS, as YOLO-NAS exports them."""
     g = Sketch(exports.seventeen_bins(folder / "plain.onnx"))
     boxes, scores = g.graph.outputs
+    if padding is not None:  # Ultralytics adds empty images to a dynamic batch, and empty rows for rotated boxes.
+        boxes, scores = (
+            g.columns(g("Concat", x, np.zeros((1, 30 if padding else 252, width)), axis=padding), 0, 1, axis=0)
+            for x, width in [(boxes, 4), (scores, 3)]
+        )
     best = g("ReduceMax", scores, axes=[2], keepdims=0)
     _, index = g.graph.layer(op="TopK", inputs=[best, np.array([100])], outputs=["best", "index"], attrs={"axis": 1})
     boxes, scores = (g("Gather", x, g("Reshape", index, [-1]), axis=1) for x in (boxes, scores))
@@ -181,12 +186,13 @@ def _one(value):
     return np.array([value], np.float32)
 
 
-@pytest.mark.parametrize("nms", [True, False])
-def test_a_top_k_before_nms_does_not_make_a_head_nms_free(tmp_path, nms):
-    path = _top_k(tmp_path, nms)
+@pytest.mark.parametrize(("nms", "padding"), [(True, None), (False, None), (True, 0), (True, 1)])
+def test_a_top_k_before_nms_does_not_make_a_head_nms_free(tmp_path, nms, padding):
+    path = _top_k(tmp_path, nms, padding=padding)
     for picture, found in zip(PICTURES, detect(path), strict=True):
         assert_same(found, answer(*run(tmp_path / "plain.onnx", picture)))
-    assert not trtyolo.convert(path, tmp_path / "converted.onnx").head.nms_free
+    head = trtyolo.convert(path, tmp_path / "converted.onnx").head
+    assert (head.nms_free, head.classes, type(head.boxes)) == (False, 3, AnchorFree)
     assert trtyolo.verify(path, tmp_path / "converted.onnx", PICTURES, min_images=1, min_boxes=1)
 
 

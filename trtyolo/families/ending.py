@@ -104,7 +104,8 @@ def _treats_classes_apart(node: Node, trace: Trace) -> bool:
         negated = any(reader.op == "Not" for reader in node.outputs[0].outputs)
         return negated or numbers.max() >= trace.graph.inputs[0].shape[0]
     is_threshold = numbers.size == 1 and 0 < numbers.item() < 1
-    return node.op.startswith(("Less", "Greater")) and not is_threshold
+    is_count = getattr(producer(node.inputs[0]), "op", "") == "ReduceSum"  # Of overlaps, in an NMS of rotated boxes
+    return node.op.startswith(("Less", "Greater")) and not (is_threshold or is_count)
 
 
 def _rows_with_box(outputs: list[Array], xyxy: Array, table: Table) -> Iterator[Array]:

@@ -188,7 +188,7 @@ def _find_tensors(trace: Trace) -> Table | None:
         if usable and is_static(tensor) and tensor.dtype == np.float32:
             shape = tuple(tensor.shape[1:] if tensor.shape[:1] == [batch] else tensor.shape)
             fitting = [size for size in shape if size % cells == 0 and 0 < size <= _MOST_ANCHORS_PER_CELL * cells]
-            if fitting:
+            if fitting and prod(shape):
                 found[tensor.name] = shape, shape.index(min(fitting))
     if not found:
         return None

@@ -15,13 +15,14 @@ from trtyolo.surgery.graph import (
     Node,
     Tensor,
     UnknownGraph,
+    constant,
     is_dfl,
     is_static,
     producer,
     variable_inputs,
 )
 
-SELECTING = frozenset({"TopK", "ArgMax", "ReduceMax", "NonZero", "NonMaxSuppression", "plugin"})
+SELECTING = frozenset({"TopK", "ArgMax", "ReduceMax", "NonZero", "NonMaxSuppression", "plugin", "padding"})
 _LINEAR = {"Add", "Sub", "Mul", "Div", "BatchNormalization", "Gather", "Slice"}
 
 
@@ -100,7 +101,7 @@ def trace_head(graph: Graph) -> Trace:
             continue
         above = [lineage[tensor.name] for tensor in node.inputs]
         sources = tuple(dict.fromkeys(name for one in above for name in one.sources))
-        operators = frozenset({"plugin" if is_plugin(node) else node.op}).union(*(one.operators for one in above))
+        operators = frozenset({_kind(node)}).union(*(one.operators for one in above))
         for tensor in node.outputs:
             lineage[tensor.name] = Lineage(sources, operators)
     maps = {output.name: found for output in graph.outputs if (found := _activation_map(output, lineage))}
@@ -108,6 +109,17 @@ def trace_head(graph: Graph) -> Trace:
         return Trace(graph, list(graph.outputs), None, lineage)
     ((name, protos),) = maps.items()
     return Trace(graph, [output for output in graph.outputs if output.name != name], protos, lineage)
+
+
+def _kind(node: Node) -> str:
+    """Its operator, but with one name for all NMS plugins, and one for adding empty images or rows."""
+    if is_plugin(node):
+        return "plugin"
+    if node.op == "Concat" and is_static(table := node.inputs[0]) and len(table.shape) == 3 and node.inputs[1:]:
+        zeros = all((values := constant(tensor)) is not None and not values.any() for tensor in node.inputs[1:])
+        if zeros and node.attrs["axis"] % 3 in (0, table.shape.index(max(table.shape))):
+            return "padding"
+    return str(node.op)
 
 
 def is_plugin(node: Node) -> bool:
