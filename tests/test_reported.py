@@ -141,7 +141,9 @@ def test_an_export_that_ends_in_another_tools_plugin_needs_no_plugin(stock, tmp_
     names = ["num_dets", "det_boxes", "det_scores", "det_classes"]
     kinds = [(np.int32, [1, 1]), (np.float32, [1, 100, 4]), (np.float32, [1, 100]), (np.int32, [1, 100])]
     g.graph.outputs = [gs.Variable(name, *kind) for name, kind in zip(names, kinds, strict=True)]
-    g.graph.nodes.append(gs.Node(plugin, "nms", {"box_coding": 1}, inputs, g.graph.outputs, "TRT"))
+    g.graph.nodes.append(
+        gs.Node(plugin, "nms", {"box_coding": 1, "background_class": [-1]}, inputs, g.graph.outputs, "TRT")
+    )
     model = gs.export_onnx(g.graph.cleanup().toposort())
     model.opset_import.append(onnx.helper.make_opsetid("TRT", 1))
     onnx.save(model, tmp_path / "ended.onnx")

@@ -81,7 +81,7 @@ def _runnable_outputs(trace: Trace) -> list[str]:
         elif (
             node
             and is_plugin(node)
-            and max(node.attrs.get(key, -1) for key in ("background_class", "backgroundLabelId")) < 0
+            and max(np.max(node.attrs.get(key, -1)) for key in ("background_class", "backgroundLabelId")) < 0
         ):
             names += [tensor.name for tensor in variable_inputs(node)]
         else:
