@@ -151,3 +151,10 @@ def test_branches_that_do_not_fit_are_refused(widths):
     grids = [np.zeros((1, width, side, side), np.float32) for side in (8, 4, 2) for width in widths]
     with pytest.raises(TrtyoloError, match=r"not 64 box channels.*reg_max=1"):
         decode_yolo_output(grids, (64, 64))
+
+
+def test_a_score_that_rounding_has_taken_past_one_is_a_score():
+    output = np.zeros((1, 7, 8400), np.float32)
+    output[0, :, 5] = 100, 100, 20, 20, 0, np.nextafter(np.float32(1), np.float32(2)), 0
+    found = decode_yolo_output(output, (640, 640))
+    assert (found.class_id.tolist(), found.xyxy.tolist()) == ([1], [[90, 90, 110, 110]])

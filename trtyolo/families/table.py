@@ -153,7 +153,7 @@ def read_table(trace: Trace, names_given: int | None, label: str) -> StockDecodi
     sample = np.hstack(
         [table.matrix(found.decoder(found.decoder.noise(3, seed))) for seed in range(1 + 1000 // table.rows)]
     )
-    is_score = ((sample >= 0) & (sample <= 1)).all(axis=1) & (across == 0) & (down == 0)
+    is_score = (np.abs(sample - 0.5) <= 0.5 + 1e-6).all(axis=1) & (across == 0) & (down == 0)
     widths = [prod(shape) // table.rows for shape, _ in table.tensors.values()]
     owner = np.repeat(list(table.tensors), widths)
     _refuse_two_heads(owner, moving, is_score)

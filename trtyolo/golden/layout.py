@@ -115,7 +115,8 @@ def infer_grid(count: int, layout: Layout, input_hw: Size | None, strides: tuple
 
 
 def _are_scores(values: Array) -> bool:
-    return not ((values < 0) | (values > 1)).any()
+    """ONNX Runtime's sigmoid can pass 0 or 1 by a rounding error."""
+    return not ((values < -1e-6) | (values > 1 + 1e-6)).any()
 
 
 def check_scores(scores: Array) -> None:
@@ -211,7 +212,7 @@ def _joined_grids(rows: Array, hints: Hints, head: Head) -> tuple[Array, Head]:
     """The logits of YOLOX's or YOLOv5's grids, which were joined into rows, perhaps after a sigmoid."""
     first = 4 if hints.anchors is None else 0
     if _are_scores(rows[..., first:]):
-        scores = rows[..., first:].astype(np.float64)
+        scores = rows[..., first:].astype(np.float64).clip(0, 1)
         with np.errstate(divide="ignore"):
             rows = np.concatenate([rows[..., :first], np.log(scores) - np.log1p(-scores)], axis=2).astype(np.float32)
     if hints.anchors is None:
