@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from math import prod
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -121,9 +120,9 @@ def _recognise(found: Branches, options: ExportOptions) -> HeadLayout:
 def _in_the_tables_order(trace: Trace, decoding: StockDecoding) -> list[list[Tensor]]:
     """Strides by their first row, and each one's branches by what they feed: boxes, objectness, classes, extras."""
     table, first_row, role = decoding.table, {}, {}
-    base, roles = table.matrix(decoding.decoder.at_zero), [table.extras, table.classes, [table.objectness]]
+    roles = [table.extras, table.classes, [table.objectness]]
     for name, noise in decoding.decoder.noise(1).items():
-        changed = table.matrix(decoding.decoder({name: noise})) != base
+        changed = decoding.changed_by({name: noise})
         columns = set(np.flatnonzero(changed.any(axis=1)).tolist())
         if not columns:
             continue
@@ -206,7 +205,7 @@ def class_origins(layout: HeadLayout, trace: Trace, named: int, label: str) -> l
         }
         return layout.raw_head(dict(zip(names, session.run(names, feed), strict=True)))["raw_scores"][:, 0]
 
-    per_cell = head.anchor_count(trace.size_hw) // sum(prod(one[0].shape[2:]) for one in trace.levels)
+    per_cell = head.anchor_count(trace.size_hw) // trace.cells
     first, base = 5 * (per_cell > 1), scores({})
     for name, shape in convolutions.items():
         if shape[1] // per_cell - first >= named and (per_cell > 1 or shape[1] == named):

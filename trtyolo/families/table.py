@@ -181,7 +181,7 @@ def _find_tensors(trace: Trace) -> Table | None:
     """The outputs with a row an anchor or, where the export goes on to select, those that it selects from."""
     read = [tensor for node in trace.graph.nodes if trace.is_selected(node.outputs[0]) for tensor in node.inputs]
     reached = subgraph(trace.graph, [tensor.name for tensor in trace.outputs]).tensors()
-    cells, batch = sum(prod(level[0].shape[2:]) for level in trace.levels), trace.graph.inputs[0].shape[0]
+    cells, batch = trace.cells, trace.graph.inputs[0].shape[0]
     found: dict[str, tuple[tuple[int, ...], int]] = {}
     for tensor in [*trace.outputs, *read]:
         usable = tensor.name in reached and trace.lineage[tensor.name].sources and not trace.is_selected(tensor)
@@ -204,7 +204,7 @@ def _movement(found: StockDecoding) -> tuple[Array, Array]:
         cell = np.zeros(finest, np.float32)
         cell[y : y + 1, x : x + 1] = 1
         logits = {name: values * cell for name, values in found.decoder.noise(1).items() if values.shape[1:] == finest}
-        rows = np.flatnonzero((found.table.matrix(found.decoder(logits)) != base).any(axis=0))
+        rows = np.flatnonzero(found.changed_by(logits).any(axis=0))
         if not 0 < len(rows) <= _MOST_ANCHORS_PER_CELL:
             raise UnknownGraph("the rows that it gives are not each made from one cell")
         columns.append(base[:, rows[0]].astype(float))
@@ -308,7 +308,7 @@ def _with_scores(
             return without(end)
 
     finest = trace.levels[0]
-    if table.rows > sum(prod(level[0].shape[2:]) for level in trace.levels):  # An anchor box's fifth channel
+    if table.rows > trace.cells:  # An anchor box's fifth channel
         probes = [{tensor.name: np.eye(tensor.shape[1])[4, :, None, None]} for tensor in finest if tensor.shape[1] > 4]
     elif len(finest) > 1:
         probes = [{name: np.ones(1)} for name in _narrow_sources(trace) if len(finest) > 2]

@@ -59,6 +59,11 @@ class Trace:
         return [[tensor for tensor in self.sources if tuple(tensor.shape[2:]) == grid] for grid in grids]
 
     @property
+    def cells(self) -> int:
+        """Over all the grids."""
+        return sum(prod(level[0].shape[2:]) for level in self.levels)
+
+    @property
     def size_hw(self) -> Size:
         height, width = self.graph.inputs[0].shape[2:]
         return height, width

@@ -176,9 +176,10 @@ def _size_error(found: Branches, anchors: Anchors, level: int, index: int, facto
 
 
 def custom(layout: HeadLayout, trace: Trace) -> tuple[Preprocess, str] | None:
-    cells = sum(prod(level[0].shape[2:]) for level in trace.levels)
     # YOLOv7-pose has a second convolution a stride, for its keypoints.
-    anchor_based = layout.table.rows > cells and len(layout.levels[0]) <= 2 if layout.table else layout.head.anchors
+    anchor_based = (
+        layout.table.rows > trace.cells and len(layout.levels[0]) <= 2 if layout.table else layout.head.anchors
+    )
     return (Preprocess(), "YOLOv5") if anchor_based else None
 
 
