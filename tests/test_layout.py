@@ -5,7 +5,7 @@ from tests.conftest import ROOT
 
 LAYERS = [
     *("errors", "core", "detections", "model", "media", "golden", "surgery", "families", "precision", "engine"),
-    *("runtime", "conversion", "detector", "parity", "demo", "workflows", "deploy", "install", "cli"),
+    *("runtime", "conversion", "opening", "detector", "parity", "demo", "workflows", "deploy", "install", "cli"),
 ]
 
 

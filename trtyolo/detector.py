@@ -6,35 +6,26 @@ import weakref
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from functools import cache, lru_cache, partial
-from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
 
-from trtyolo.core.files import refuse_overwrite
 from trtyolo.core.gpu import choose_device, describe_device
 from trtyolo.core.reporting import Progress, silent
 from trtyolo.core.types import PATH_TYPES, PathLike
 from trtyolo.detections import Detections
-from trtyolo.engine.backend import choose_toolchain, full_log
-from trtyolo.engine.files import Engine, is_engine, load_engine, refuse_options
-from trtyolo.errors import ParityError, TrtyoloError, check_count
+from trtyolo.errors import TrtyoloError, check_count
 from trtyolo.media.dlpack import DeviceFrame
 from trtyolo.media.frames import read_frames
 from trtyolo.media.images import Picture, is_one_picture
 from trtyolo.media.sources import is_collection, is_video
-from trtyolo.model.options import DetectorOptions, Options, Precision
+from trtyolo.model.options import DetectorOptions, Precision
 from trtyolo.model.thresholds import Classes, class_ids
-from trtyolo.runtime.cuda.driver import on_device
-from trtyolo.runtime.executor import Executor, Settings
+from trtyolo.opening import open_executor
+from trtyolo.runtime.executor import Settings
 from trtyolo.runtime.futures import DetectionFuture, ResultThread, in_event_loop
 from trtyolo.runtime.scheduler import Scheduler
 from trtyolo.runtime.streaming import Reader, Stream
-
-# Each kind of model imports only what it needs, as it is opened: an engine's server never loads ONNX Runtime.
-
-CPU_TOP_K = 128
-"""On a CPU the K x K matrix is the cost, and finishing a crowded image on the host is cheap."""
 
 
 class Detector:
@@ -56,7 +47,7 @@ class Detector:
     ) -> None:
         check_count("slots", slots)
         gpu, chosen = choose_device(device), DetectorOptions.of(options)
-        self.executor = _open_executor(model, gpu, precision, chosen, slots, progress)
+        self.executor = open_executor(model, gpu, precision, chosen, slots, progress)
         self.description, self.device = self.executor.description, "cpu" if gpu is None else f"cuda:{gpu}"
         self._scheduler, self._results = Scheduler(self.executor), ResultThread()
         weakref.finalize(self, self._scheduler.close)
@@ -173,69 +164,6 @@ def _is_single(images: object) -> bool:
     if isinstance(images, PATH_TYPES):
         return not (is_collection(images) or is_video(images))
     return is_one_picture(images)
-
-
-def _open_executor(
-    path: PathLike,
-    gpu: int | None,
-    precision: Precision | None,
-    options: DetectorOptions,
-    slots: int,
-    progress: Progress,
-) -> Executor:
-    if is_engine(path):
-        engine = load_engine(path)
-        refuse_options(path, precision, options)
-        if gpu is None:
-            raise engine.needs_gpu()
-    elif gpu is None:
-        return _cpu_executor(path, precision, options, slots)
-    else:
-        engine = _built_engine(path, gpu, precision, options, progress)
-
-    from trtyolo.runtime.cuda.executor import CudaExecutor
-
-    return CudaExecutor(engine, gpu, slots)
-
-
-def _built_engine(
-    path: PathLike, gpu: int, precision: Precision | None, options: DetectorOptions, progress: Progress
-) -> Engine:
-    from trtyolo.conversion import build_and_probe, prepare, run_surgery
-    from trtyolo.engine.cache import cached_engine
-    from trtyolo.model.onnx_file import description_of, load_model
-
-    def build() -> Engine:
-        if description_of(model, path) is None:
-            run_surgery(model, str(path), options, progress, check=True)
-        with full_log(toolchain.trt, options.log):
-            engine, probe = build_and_probe(converted, Path(path).name, toolchain, options, progress)
-        if probe is not None and not probe:
-            raise ParityError(str(probe))
-        return engine
-
-    refuse_overwrite(filter(None, [options.log]), [path])
-    model = load_model(path)
-    with on_device(gpu):
-        toolchain = choose_toolchain(device=gpu)
-        # This runs at every start, so the comparison with the export is left to `build`.
-        converted = prepare(model, str(path), precision, options, progress, check=False)
-        return cached_engine(converted.model, toolchain, options, str(path), build)
-
-
-def _cpu_executor(path: PathLike, precision: Precision | None, options: DetectorOptions, slots: int) -> Executor:
-    from trtyolo.model.onnx_file import description_of, load_model
-    from trtyolo.runtime.cpu import CpuExecutor
-
-    model = load_model(path)
-    description = description_of(model, path)
-    if description is None or precision or options.given(Options):
-        from trtyolo.conversion import prepare
-
-        if description is None:
-            precision, options = precision or "fp32", options.of({"top_k": CPU_TOP_K, "batch": 1}, options.given())
-        model, description = prepare(model, str(path), precision, options)
-    return CpuExecutor(model, description, str(path), slots)
 
 
 @cache

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from trtyolo.media.frames import Frame
 
 
-@with_flags(DetectorOptions, "probe")
+@with_flags(DetectorOptions, "fit", "size", "lighten", "probe")
 def predict(
     model: Path,
     /,
