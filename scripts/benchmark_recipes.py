@@ -57,7 +57,9 @@ class Recipe:
         wanted = {name: row for name, row in network.outputs.items() if downloads(name)}
         self.inputs, self.outputs = self.mirror(network.inputs), self.mirror(wanted)
         self.mirror({name: row for name, row in network.outputs.items() if name not in wanted})
-        self.context = network.bind(1, self.addresses, self.allocate(network.activation_bytes).address, self.stream)
+        self.context = network.bind(
+            1, self.size_hw, self.addresses, self.allocate(network.activation_bytes).address, self.stream
+        )
 
     def allocate(self, nbytes):
         memory = HostDeviceBuffer(max(nbytes, 1))
@@ -134,7 +136,9 @@ class DeviceRecipe(Recipe):
         self.source, self.box = self.allocate(source_dtype(self.size_hw).itemsize), None
         self.upload(self.source)
         kernel = LetterboxKernel(self.size_hw, np.uint8, engine.description.preprocess, cleanup)
-        self.capture(partial(kernel.enqueue, self.source.address, self.addresses["images"], 1, self.stream))
+        self.capture(
+            partial(kernel.enqueue, self.source.address, self.addresses["images"], 1, self.size_hw, self.stream)
+        )
 
     def __call__(self, frame):
         if self.box is None or self.box.image_hw != frame.shape[:2]:

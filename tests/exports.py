@@ -67,9 +67,9 @@ def _cells(stride):
     return np.indices((SIZE[0] // stride, SIZE[1] // stride), float)[::-1]
 
 
-def anchor_free(path, classes=3, reg_max=16, ending="decoded", shift=0.5, bins=None, heads=1):
+def anchor_free(path, classes=3, reg_max=16, ending="decoded", shift=0.5, bins=None, heads=1, body=Sketch.features):
     g = Sketch()
-    features, outputs = g.features(), []
+    features, outputs = body(g), []
     for _ in range(heads):
         boxes = [g.conv(x, 8, 4 * reg_max, bias=2, gain=2 if reg_max > 1 else 0.4) for x in features]
         scores = [g.conv(x, 8, classes, bias=-1 - np.log(classes) / 4) for x in features]

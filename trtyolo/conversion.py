@@ -1,7 +1,9 @@
 """From a stock export to a converted model at any precision, and from that to an engine that has been probed."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import onnx
@@ -15,13 +17,16 @@ from trtyolo.engine.files import Engine
 from trtyolo.errors import TrtyoloError, check_choice
 from trtyolo.families.check_model import check_model
 from trtyolo.families.export import read_export
+from trtyolo.media.shapes import measure_shapes
+from trtyolo.model.canvas import canvases_for
 from trtyolo.model.description import Description
 from trtyolo.model.onnx_file import describe, description_of, load_model, save_model
-from trtyolo.model.options import BuilderOptions, GraphOptions, Int8Options, Options, Precision, flag_of
+from trtyolo.model.options import DetectorOptions, GraphOptions, Int8Options, Options, Precision, flag_of
 from trtyolo.precision.fp16 import to_fp16
 from trtyolo.precision.int8 import has_qdq, read_quantization, to_int8
 from trtyolo.runtime.cuda.executor import require_runtime
 from trtyolo.runtime.probe import Probe, probe_engine
+from trtyolo.surgery.lighten import lighten
 
 
 class Converted(NamedTuple):
@@ -66,20 +71,29 @@ def prepare_each(
     if description := description_of(model, label):
         _refuse_changes(description, label, asked, options)
         converted, usual = Converted(model, description), description.precision
+        plain = converted
     else:
-        converted, usual = run_surgery(model, label, options, progress, check), "fp16"
+        (plain, converted), usual = _run_surgery(model, label, options, progress, check), "fp16"
 
     quantized = has_qdq(converted.model)
     chosen: list[Precision] = ["int8" if quantized else precision or usual for precision in precisions]
     _check_int8_options(options.given(Int8Options), "int8" if "int8" in chosen else chosen[0], quantized, label)
     for precision in chosen:
-        yield _at_precision(converted, precision, options, progress)
+        yield _at_precision(plain, converted, precision, options, progress)
 
 
 def build_and_probe(
-    converted: Converted, source: str, toolchain: Toolchain, options: BuilderOptions, progress: Progress
+    source: onnx.ModelProto,
+    label: str,
+    converted: Converted,
+    toolchain: Toolchain,
+    options: DetectorOptions,
+    progress: Progress,
 ) -> tuple[Engine, Probe | None]:
-    """There is no probe where this machine cannot run the plan, or if `options` turn it off."""
+    """`converted` came from `source`. If its engine fails the probe, the export's own network gets a turn.
+
+    There is no probe where this machine cannot run the plan, or if `options` turn it off.
+    """
     gpu = None if options.probe is False else toolchain.device
     if gpu is not None:  # Before the build, which can take many minutes.
         try:
@@ -88,17 +102,28 @@ def build_and_probe(
             raise TrtyoloError(
                 f"{error}\nA new engine is run once to check it. --no-probe builds without that."
             ) from None
-    engine = build_engine(*converted, source, toolchain, options, progress)
-    return engine, None if gpu is None else probe_engine(engine, converted.model, gpu, progress)
+    engine = build_engine(*converted, Path(label).name, toolchain, options, progress)
+    probe = None if gpu is None else probe_engine(engine, converted.model, gpu, progress)
+    if probe is None or probe or not converted.description.lightened:
+        return engine, probe
+    if description_of(source, label):
+        return engine, replace(probe, failure=f"{probe.failure} Convert its stock export again with --no-lighten.")
+    logging.getLogger("trtyolo").warning("The engine is wrong: %s\nBuilding it again with --no-lighten.", probe.failure)
+    precision, options = converted.description.precision, replace(options, lighten=False)
+    if precision != "int8":
+        options = replace(options, calibrate=None, keep_float=None)
+    plain = prepare(source, label, precision, options, progress)
+    return build_and_probe(source, label, plain, toolchain, options, progress)
 
 
 def _refuse_changes(description: Description, label: str, precisions: list[Precision], options: Options) -> None:
-    settled = description.options().given()
-    changed = [
-        name
-        for name, value in options.given(GraphOptions).items()
-        if value is not False and str(value) != str(settled.get(name))
-    ]
+    settled, given = description.options().given(), options.given(GraphOptions)
+    settled |= {"lighten": bool(description.lightened)}
+    if options.fits and description.canvases:
+        sizes = max(description.size_hw), description.head.step
+        given["fit"] = canvases_for(measure_shapes(options.fits), *sizes, description.preprocess)
+        settled["fit"] = description.canvases
+    changed = [name for name, value in given.items() if str(value) != str(settled.get(name))]
     if changed or (description.precision != "fp32" and set(precisions) - {description.precision}):
         raise TrtyoloError(
             f"{label} is already converted ({description.precision}), so its {next(iter(changed), 'precision')} "
@@ -106,32 +131,49 @@ def _refuse_changes(description: Description, label: str, precisions: list[Preci
         )
 
 
-def run_surgery(model: onnx.ModelProto, label: str, options: Options, progress: Progress, check: bool) -> Converted:
+def _run_surgery(
+    model: onnx.ModelProto, label: str, options: Options, progress: Progress, check: bool
+) -> tuple[Converted, Converted]:
+    """The FP32 model with the export's own network, and the one that ships."""
     progress("Converting", 0, 3)
+    if options.fits:
+        options = replace(options, fit=measure_shapes(options.fits))
     export = read_export(model, label, options)
-    if export.layout.keeps_decoding and options.size_hw and not export.entry.fixed_hw:
-        export = read_export(model, label, options, options.size_hw)
     description = export.plan(options)
+    if export.layout.keeps_decoding and description.size_hw != export.size_hw and not export.entry.fixed_hw:
+        export = read_export(model, label, options, description.size_hw)
+        description = export.plan(options)
     progress("Converting", 1, 3)
-    converted = export.convert(description)
+    plain = Converted(export.convert(description), description)
+    converted = plain if options.lighten is False else Converted(*lighten(*plain))
     progress("Converting", 2, 3)
-    if check:
-        check_model(export, converted, description)
+    try:
+        if check:
+            check_model(export, *converted)
+    except TrtyoloError:
+        # Exact rewrites still add in another order, and some networks blow that rounding up. Any other fault recurs.
+        if not converted.description.lightened:
+            raise
+        check_model(export, *(converted := plain))
     progress("Converting", 3, 3)
-    return Converted(converted, description)
+    return plain, converted
 
 
-def _at_precision(converted: Converted, precision: Precision, options: Options, progress: Progress) -> Converted:
-    if converted.description.precision == precision:
+def _at_precision(
+    plain: Converted, converted: Converted, precision: Precision, options: Options, progress: Progress
+) -> Converted:
+    """INT8 is calibrated on the export's own network and lightened after, which leaves its numbers as they were."""
+    model, description = converted
+    if description.precision == precision:
         return converted
-    description = replace(converted.description, precision=precision)
-    if precision == "int8" and options.calibrate is not None:
-        model, images = to_int8(converted.model, description, options, progress)
-    else:
-        model, images = to_fp16(converted.model), None
     if precision == "int8":
-        description = replace(description, quantization=read_quantization(model, images))
-    describe(model, description)
+        (model, description), images = plain, None
+        if options.calibrate is not None:
+            model, images = to_int8(model, description, options, progress)
+        description = replace(description, quantization=read_quantization(model, description.size_hw, images))
+        if converted.description != plain.description:
+            model, description = lighten(model, description)
+    describe(model := to_fp16(model), description := replace(description, precision=precision))
     return Converted(model, description)
 
 

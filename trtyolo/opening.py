@@ -3,7 +3,7 @@
 Each kind of model imports only what it needs, as it is opened: an engine's server never loads ONNX Runtime.
 """
 
-from pathlib import Path
+from functools import partial
 
 from trtyolo.core.files import refuse_overwrite
 from trtyolo.core.reporting import Progress
@@ -45,26 +45,24 @@ def open_executor(
 def _built_engine(
     path: PathLike, gpu: int, precision: Precision | None, options: DetectorOptions, progress: Progress
 ) -> Engine:
-    from trtyolo.conversion import build_and_probe, prepare, run_surgery
+    from trtyolo.conversion import build_and_probe, prepare
     from trtyolo.engine.cache import cached_engine
-    from trtyolo.model.onnx_file import description_of, load_model
+    from trtyolo.model.onnx_file import load_model
 
     def build() -> Engine:
-        if description_of(model, path) is None:
-            run_surgery(model, str(path), options, progress, check=True)
         with full_log(toolchain.trt, options.log):
-            engine, probe = build_and_probe(converted, Path(path).name, toolchain, options, progress)
+            engine, probe = build_and_probe(model, str(path), convert(check=True), toolchain, options, progress)
         if probe is not None and not probe:
             raise ParityError(str(probe))
         return engine
 
     refuse_overwrite(filter(None, [options.log]), [path])
     model = load_model(path)
+    convert = partial(prepare, model, str(path), precision, options, progress)
     with on_device(gpu):
         toolchain = choose_toolchain(device=gpu)
         # This runs at every start, so the comparison with the export is left to `build`.
-        converted = prepare(model, str(path), precision, options, progress, check=False)
-        return cached_engine(converted.model, toolchain, options, str(path), build)
+        return cached_engine(convert(check=False).model, toolchain, options, str(path), build)
 
 
 def _cpu_executor(path: PathLike, precision: Precision | None, options: DetectorOptions, slots: int) -> Executor:

@@ -216,3 +216,9 @@ def test_each_warning_is_shown_once(rtx, caplog):
     for level, message in [(severity.WARNING, "low on 100%"), (severity.INFO, "fine"), (severity.WARNING, "other")] * 2:
         logger.log(level, message)
     assert caplog.messages == ["TensorRT: low on 100%", "TensorRT: other"]
+
+
+@pytest.mark.parametrize("options", [{"fit": ["16:9", "3:4"], "batch": "1:2:2"}, {"fit": "any"}], ids=str)
+@pytest.mark.parametrize("name", ["yolo26n-seg", "v26_pose_end2end", "yolov5n"])
+def test_several_canvases_build_into_one_plan(corpus, tmp_path, name, options):
+    assert len(build(tmp_path, corpus_model(corpus, name), size=256, **options).model.canvases) in (2, 15)

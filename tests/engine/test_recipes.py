@@ -135,10 +135,9 @@ def test_the_recipe_in_the_manual_builds(rtx, tmp_path, photos):
     assert engines(tmp_path) == ["shapes.mine.fp16.engine"]  # This is TensorRT-RTX.
 
 
-def test_a_size_that_cannot_be_verified_is_refused_before_the_build(rtx, photos, monkeypatch):
-    monkeypatch.delattr("trtyolo.conversion.build_engine")
-    with pytest.raises(TrtyoloError, match=r"The engine runs at 160x256, but .*shapes\.onnx runs only at 320x320"):
-        trtyolo.build(MODEL, size="160x256", images=photos)
+def test_another_size_than_the_exports_is_verified_as_it_is_built(rtx, photos):
+    (built,) = trtyolo.build(MODEL, size="160x256", images=photos)
+    assert built.parity and built.parity.verdicts[0].stock_resized
 
 
 def test_a_pose_export_with_no_metadata_is_verified_as_it_is_built(rtx, corpus):

@@ -17,9 +17,10 @@ from trtyolo.conversion import prepare_each
 from trtyolo.core.reporting import as_text
 from trtyolo.model.onnx_file import load_model
 from trtyolo.model.options import Options
-from trtyolo.precision.network import Simulation, cut_network
+from trtyolo.precision.network import Simulation
 from trtyolo.runtime.probe import Reference
 from trtyolo.surgery.graph import to_model, widened
+from trtyolo.surgery.network import cut_network
 
 
 def share_of_limit(reference, run):
@@ -32,7 +33,7 @@ def share_of_limit(reference, run):
 
 
 def measure(model, description, device):
-    reference, network = Reference(model, description, "the model"), to_model(cut_network(model))
+    reference, network = Reference(model, description, "the model"), to_model(cut_network(model, description.size_hw))
     graph = TorchGraph(network, device)
 
     def honest(feed):

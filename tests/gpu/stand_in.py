@@ -61,7 +61,6 @@ OPERATORS = {
     "Abs": (torch.abs, 1),
     "Add": (torch.add, 2),
     "And": (torch.logical_and, 2),
-    "ArgMax": (lambda x, axis, keepdims: x.argmax(axis, bool(keepdims)), 1),
     "Cast": (lambda x, to: x.to(_torch_dtype(to)), 1),
     "Concat": (lambda *parts, axis: torch.cat(parts, axis), 99),
     "Conv": (_convolution(functional.conv2d), 3),

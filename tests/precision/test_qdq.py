@@ -12,9 +12,10 @@ import trtyolo
 from trtyolo.demo.scenes import scene
 from trtyolo.golden.boxes import iou
 from trtyolo.model.onnx_file import cpu_session, description_of
-from trtyolo.precision.network import Simulation, cut_network
+from trtyolo.precision.network import Simulation
 from trtyolo.precision.qdq import with_fp32_scales
 from trtyolo.surgery.graph import to_model
+from trtyolo.surgery.network import cut_network
 
 
 def nodes(graph, op):
@@ -136,7 +137,10 @@ def test_the_form_with_fp32_scales_has_float_weights_and_computes_the_same(int8,
     assert len(pairs) > 90 and {node.inputs[1].values.dtype.name for node in pairs} == {"float32"}
     assert {made_by(node.inputs[0]) for node in nodes(graph, "DequantizeLinear")} == {"QuantizeLinear"}
     feed = {"images": description_of(model, int8).images_input(frames[:1])}
-    before, after = (Simulation(to_model(cut_network(one)), "m", round_fp16=True).run(feed) for one in (model, other))
+    before, after = (
+        Simulation(to_model(cut_network(one, description_of(one, "m").size_hw)), "m", round_fp16=True).run(feed)
+        for one in (model, other)
+    )
     np.testing.assert_array_equal(before["raw_scores"], after["raw_scores"])
 
 

@@ -47,7 +47,10 @@ class HeldSlot:
 class HeldExecutor:
     def __init__(self):
         self.batches, self.released, self.closed = [], threading.Event(), 0
-        self.slots, self.description = [HeldSlot(self), HeldSlot(self)], SimpleNamespace(batch=Batch(1, 1, 4))
+        self.slots, self.description = (
+            [HeldSlot(self), HeldSlot(self)],
+            SimpleNamespace(batch=Batch(1, 1, 4), sizes=[(32, 32)]),
+        )
 
     def close(self):
         assert not any(slot._in_use.locked() for slot in self.slots)

@@ -60,7 +60,8 @@ class Builder:
         profiles = []
         for (profile,), _ in config.add_optimization_profile.call_args_list:
             assert profile.set_shape.call_count == network.num_inputs, "a profile must cover every input"
-            (batches,) = {tuple(shape[0] for shape in call.args[1:]) for call in profile.set_shape.call_args_list}
-            profiles.append(batches)
+            shapes = {call.args[0]: call.args[1:] for call in profile.set_shape.call_args_list}
+            assert len({tuple(shape[0] for shape in three) for three in shapes.values()}) == 1, "batches differ"
+            profiles.append(shapes["images"])
         miscompile(network.model)
         return as_plan(network.model, network.name, config.set_compute_capability.called, profiles)

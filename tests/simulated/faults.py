@@ -40,7 +40,9 @@ def wrong_expectation(model):
 
 
 def wrong_class(model):
-    _replace(model, "ArgMax", "ArgMin", 0)
+    """No class is below the best, so the first is always taken."""
+    maxima = {node.output[0] for node in model.graph.node if node.op_type == "ReduceMax"}
+    next(node for node in model.graph.node if node.op_type == "Less" and node.input[1] in maxima).op_type = "Greater"
 
 
 def mix_images(model):

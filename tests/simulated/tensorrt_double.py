@@ -18,9 +18,10 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from tests.simulated import builder_double
-from trtyolo.engine.builder import batch_profiles
 from trtyolo.engine.files import Engine, Manifest, network_name
+from trtyolo.engine.profiles import profiles_of
 from trtyolo.model.onnx_file import description_of
+from trtyolo.surgery.network import cut_network
 
 __version__ = "10.3.0"
 _ACTIVATION_BYTES = 4000
@@ -43,10 +44,14 @@ def install(work):
 
 
 def engine(converted, backend="tensorrt", profiles=None):
-    """What the builder would make of a converted model, or a plan with other `profiles`."""
+    """What the builder would make of a converted model, or a plan with other `profiles` of batch sizes."""
     model = onnx.load(converted)
     manifest = Manifest(description_of(model, converted), converted.name, "", backend, __version__, ("sm89",))
-    profiles = batch_profiles(manifest.model.batch) if profiles is None else profiles
+    size_hw = manifest.model.size_hw
+    profiles = profiles_of(manifest.model) if profiles is None else [(one, [size_hw] * 3) for one in profiles]
+    profiles = [
+        [(batch, *manifest.model.image_shape(size)) for batch, size in zip(*one, strict=True)] for one in profiles
+    ]
     plan = builder_double.as_plan(model, network_name(manifest.to_json()), backend == "rtx", profiles)
     return Engine(plan, manifest, model.graph.name, f"{converted.stem}.engine")
 
@@ -156,8 +161,13 @@ class ICudaEngine:
     def __init__(self, plan, model, logger):
         self._plan, self._logger, self._name = plan, logger, model.graph.name
         noted = json.loads(model.doc_string if model.doc_string.startswith("{") else "{}")
-        self._min_batch, _, self._max_batch = batch = description_of(model, "the plan").batch
-        self._rtx, self._profiles = noted.get("rtx"), noted.get("profiles") or [batch]
+        self._model, self._description = model, description_of(model, "the plan")
+        shapes = [
+            (batch, *self._description.image_shape(self._description.size_hw)) for batch in self._description.batch
+        ]
+        self._rtx, self._profiles = noted.get("rtx"), noted.get("profiles") or [shapes]
+        self._static = len({tuple(shape) for profile in self._profiles for shape in profile}) == 1
+        self._open_shapes = {}
         self._inputs = [value.name for value in model.graph.input]
         self._types = {value.name: value.type.tensor_type for value in (*model.graph.input, *model.graph.output)}
 
@@ -167,7 +177,7 @@ class ICudaEngine:
     device_memory_size_v2 = _ACTIVATION_BYTES
 
     def get_tensor_profile_shape(self, name, profile_index):
-        return [self._shape(name, batch) for batch in self._profiles[profile_index]]
+        return [self._shape(name, tuple(images)) for images in self._profiles[profile_index]]
 
     def get_tensor_name(self, index):
         return list(self._types)[index]
@@ -179,9 +189,9 @@ class ICudaEngine:
         return self._types[name].elem_type
 
     def get_tensor_shape(self, name):
-        if self._min_batch == self._max_batch:
-            return self._shape(name, self._max_batch)
-        shape = self._shape(name, -1)
+        if self._static:
+            return self._shape(name, tuple(self._profiles[0][0]))
+        shape = tuple(dim.dim_value or -1 for dim in self._types[name].shape.dim)
         return shape if name in self._inputs else (-1,) * len(shape)
 
     def create_runtime_config(self):
@@ -198,15 +208,20 @@ class ICudaEngine:
         assert strategy.name == "USER_MANAGED", "each context would allocate activations of its own"
         return IExecutionContext(self, cache)
 
-    def _shape(self, name, batch):
-        return (batch, *(dim.dim_value for dim in self._types[name].shape.dim[1:]))
+    def _shape(self, name, images):
+        """Given that of `images`. The launch checks it against what ONNX Runtime gives."""
+        if all(row := [dim.dim_value for dim in self._types[name].shape.dim[1:]]):
+            return (images[0], *row)
+        if images[1:] not in self._open_shapes:
+            network = cut_network(self._model, images[2:] if self._description.classic else images[1:3])
+            self._open_shapes[images[1:]] = {one.name: one.shape[1:] for one in (*network.inputs, *network.outputs)}
+        return (images[0], *self._open_shapes[images[1:]][name])
 
 
 class IExecutionContext:
     def __init__(self, engine, cache):
         self._engine, self._cache, self._work = engine, cache, _work(engine._plan)
-        static = engine._min_batch == engine._max_batch
-        self._batches = dict.fromkeys(engine._inputs, engine._max_batch if static else None)
+        self._shapes = {name: engine.get_tensor_shape(name) for name in engine._inputs if engine._static}
         self._addresses, self._profile = {}, 0
         self._activations = None
         self._warm = self._captured = False
@@ -216,22 +231,24 @@ class IExecutionContext:
 
     def set_optimization_profile_async(self, profile_index, stream_handle):
         self._change()
-        assert not any(self._batches.values()), "the profile must be chosen before any shape"
+        assert not self._shapes, "the profile must be chosen before any shape"
         self._profile = profile_index
         return profile_index < len(self._engine._profiles)
 
     def set_input_shape(self, name, shape):
         self._change()
         engine = self._engine
-        smallest, _, largest = engine._profiles[self._profile]
-        if not smallest <= shape[0] <= largest or shape != engine._shape(name, shape[0]):
+        smallest, _, largest = engine.get_tensor_profile_shape(name, self._profile)
+        if not all(low <= length <= high for low, length, high in zip(smallest, shape, largest, strict=True)):
             return self._fail(f"Set dimension {shape} for tensor {name} does not satisfy any profile")
-        self._batches[name] = shape[0]
+        self._shapes[name] = tuple(shape)
         return True
 
     def get_tensor_shape(self, name):
-        (batch,) = set(self._batches.values())
-        return self._engine._shape(name, batch) if batch else self._engine.get_tensor_shape(name)
+        if len(self._shapes) < len(self._engine._inputs):
+            return self._engine.get_tensor_shape(name)
+        assert len({shape[0] for shape in self._shapes.values()}) == 1, "the inputs' batches differ"
+        return self._engine._shape(name, self._shapes["images"])
 
     def set_tensor_address(self, name, memory):
         self._change()
@@ -260,7 +277,7 @@ class IExecutionContext:
         if not self._warm:
             _log(engine._logger, "VERBOSE", "Updating the context")
             if self._cache:
-                self._cache._compile(b" for batch %d;" % self._batches["images"])
+                self._cache._compile(b" for %r;" % (self._shapes["images"],))
         self._warm = True
         outputs = {
             name: _Tensor(self._addresses[name], self.get_tensor_shape(name), np.dtype(nptype(kind.elem_type)))

@@ -23,6 +23,8 @@ from trtyolo.model.format1 import head_from_format_1, head_in_format_1
 from trtyolo.model.head import Angle, Keypoints, NoExtras
 
 V1 = Path(__file__).with_name("v1")
+V2 = V1.with_name("v2")
+SINCE_FORMAT_2 = {"canvases": [], "lightened": [], "format": 3}
 SERVED = V1 / "triton" / "served"
 IMAGE = (np.indices((150, 220, 3)).transpose(1, 2, 3, 0) // [9, 13, 1] @ [37, 91, 70] % 256).astype(np.uint8)
 
@@ -46,8 +48,20 @@ def test_an_engine_description_of_format_1_loses_nothing_and_keeps_its_hash(tmp_
     head["boxes"] = {"family": "yolov8", "bins": list(range(16))}
     preprocess = {"resize": "letterbox", "pad": 114, "channels": "rgb", "mean": [0, 0, 0], "scale": [255] * 3}
     preprocess["margin"] = 0
-    model = original["model"] | {"head": head, "preprocess": preprocess, "format": 2}
-    assert again == original | {"model": model, "format": 2}
+    model = original["model"] | {"head": head, "preprocess": preprocess} | SINCE_FORMAT_2
+    assert again == original | {"model": model, "format": 3}
+
+
+def test_a_converted_model_and_an_engine_description_of_format_2_lose_nothing(tmp_path):
+    assert_same(Detector(V2 / "converted.onnx", "cpu")(IMAGE), json.loads((V2 / "found.json").read_text()))
+    (tmp_path / "m.engine").write_bytes(b"plan")
+    shutil.copy(V2 / "description.json", tmp_path / "m.engine.json")
+    engine, original = Engine.load(tmp_path / "m.engine"), json.loads((V2 / "description.json").read_text())
+    assert engine.network_name == (V2 / "network-name.txt").read_text().strip()
+    assert json.loads(engine.manifest.to_json()) == original | {
+        "model": original["model"] | SINCE_FORMAT_2,
+        "format": 3,
+    }
 
 
 @pytest.mark.parametrize(

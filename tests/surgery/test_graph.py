@@ -24,7 +24,7 @@ PARSER_TAKES = {
     for ops, types in {
         "AveragePool Conv ConvTranspose Cos Exp LeakyRelu MatMul MaxPool Resize Sigmoid Sin Softmax Sqrt Tanh": FLOATS,
         "Relu": FLOATS,  # Listed for integers too, but its importer refuses INT32.
-        "Abs Add ArgMax Div Equal Greater Less LessOrEqual Max Min Mul ReduceMax ReduceSum Sub TopK Pad": NUMBERS,
+        "Abs Add Div Equal Greater Less LessOrEqual Max Min Mul ReduceMax ReduceSum Sub TopK Pad": NUMBERS,
         "Concat Expand Gather GatherElements Reshape Slice Split Transpose Unsqueeze Where": NUMBERS | {"BOOL"},
         "And Not Or": {"BOOL"},
         "QuantizeLinear": FLOATS,

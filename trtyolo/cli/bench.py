@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from trtyolo.workflows.bench import Benchmark
 
 
-@with_flags(DetectorOptions, "batch", "calibrate", "probe")
+@with_flags(DetectorOptions, "fit", "size", "batch", "calibrate", "lighten", "probe")
 def bench(
     model: Path,
     source: str | None = None,
@@ -50,6 +50,8 @@ def bench(
     with progress_bars() as progress:
         result = measure(model, sources, device=device, duration=seconds, fps=fps, progress=progress, **options)
     _show(result)
+    if result.fit_advice:
+        say(f"\n{result.fit_advice}")
     if json:
         with atomic_write(json) as file:
             file.write(indented_json(result))

@@ -44,9 +44,10 @@ def builder(manifest: Manifest) -> str:
 def summary(description: Description) -> str:
     smallest, _, largest = description.batch
     batch = largest if smallest == largest else f"{smallest} to {largest}"
-    height, width = description.size_hw
+    sizes = ["{}x{}".format(*size) for size in description.sizes]
+    size = f"{len(sizes)} canvases from {sizes[0]} to {sizes[-1]}" if len(sizes) > 3 else " or ".join(sizes)
     nms = "no NMS needed" if description.head.nms_free else f"{description.nms} NMS"
-    return f"{description.head.task}, {description.precision}, {height}x{width}, batch {batch}, {nms}"
+    return f"{description.head.task}, {description.precision}, {size}, batch {batch}, {nms}"
 
 
 @with_flags(BuildOptions)

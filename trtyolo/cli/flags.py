@@ -68,6 +68,6 @@ def _flag(record: Any, option: Field[Any]) -> Any:
         help=option.metadata["help"],
         group=_GROUPS[declared_in],
         consume_multiple=flag == list[str],
-        negative="--no-probe" if option.name == "probe" else (),
+        negative=f"--no-{option.name}" if option.name in ("probe", "lighten") else (),
     )
     return Annotated[flag | None, parameter]

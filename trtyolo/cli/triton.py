@@ -14,7 +14,7 @@ _LOOPBACK_ONLY = "--http-address=127.0.0.1", "--allow-grpc=false", "--allow-metr
 """Triton otherwise listens on every address, with no authentication."""
 
 
-@with_flags(DetectorOptions, "batch", "probe")
+@with_flags(DetectorOptions, "fit", "size", "batch", "lighten", "probe")
 def triton(
     model: Path, /, *, output: Annotated[Path, Parameter(alias="-o")], name: str | None = None, **options: Any
 ) -> None:

@@ -1,6 +1,7 @@
 """Letterbox geometry: how an image sits inside the network's input, and the way back."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal, TypeAlias
 
@@ -45,9 +46,14 @@ class Letterbox:
         height, width = (max(int(side * gain) if rule == "corner" else round(side * gain), 1) for side in image_hw)
         if rule == "stretch":
             height, width = input_hw
-        top, left = (0, 0) if rule == "corner" else ((input_hw[0] - height) // 2, (input_hw[1] - width) // 2)
+        top, left = _offsets(input_hw, (height, width), rule)
         gain_xy = (gain, gain) if rule in ("centre", "corner") else (width / image_hw[1], height / image_hw[0])
         return Letterbox(image_hw, input_hw, (height, width), top, left, gain_xy, pad)
+
+    def on(self, canvas_hw: Size, rule: Resize) -> "Letterbox":
+        """The image at the same scale, on a canvas that holds it with less padding."""
+        top, left = _offsets(canvas_hw, self.resized_hw, rule)
+        return replace(self, input_hw=canvas_hw, top=top, left=left)
 
     def apply(self, image: Array, out: Array | None = None) -> Array:
         """The network's view of an HxWx3 uint8 image."""
@@ -74,6 +80,10 @@ class Letterbox:
         return np.clip(points_xy, low, high)
 
 
+def _offsets(input_hw: Size, resized_hw: Size, rule: Resize) -> Size:
+    return (0, 0) if rule == "corner" else ((input_hw[0] - resized_hw[0]) // 2, (input_hw[1] - resized_hw[1]) // 2)
+
+
 @lru_cache(maxsize=512)
 def _operands(box: Letterbox, shape: tuple[int, ...]) -> list[Array]:
     """The offset, the gain, and the image's corners."""
@@ -86,3 +96,12 @@ def _tiled(x: float, y: float, shape: tuple[int, ...]) -> Array:
     tiled = np.empty(shape, np.float32)
     tiled[..., 0::2], tiled[..., 1::2] = x, y
     return tiled
+
+
+def apply_all(frames: Sequence[Array], letterboxes: Sequence[Letterbox], batch: int = 0) -> Array:
+    """uint8 NHWC BGR, with black images up to `batch`. The letterboxes share one input size."""
+    images = np.empty((max(len(frames), batch), *letterboxes[0].input_hw, 3), np.uint8)
+    for frame, letterbox, image in zip(frames, letterboxes, images, strict=False):
+        letterbox.apply(frame, out=image)
+    images[len(frames) :] = 0
+    return images

@@ -28,6 +28,11 @@ def describe_model(path: PathLike, precision: Precision | None = None, **keyword
     ).description
 
 
+def with_measured_fit(options: dict[str, Any], description: Description) -> dict[str, Any]:
+    """A server or a worker gets the ratios, since the source that they were measured on may be out of its reach."""
+    return options if options.get("fit") is None else options | {"fit": description.options().fit}
+
+
 Outcome: TypeAlias = Detections | TrtyoloError
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from trtyolo.core.extras import install_command
 from trtyolo.core.types import PATH_TYPES, Array, PathLike
-from trtyolo.deploy.common import Outcome, describe_model, detect_each
+from trtyolo.deploy.common import Outcome, describe_model, detect_each, with_measured_fit
 from trtyolo.detector import Detector
 from trtyolo.engine.files import is_engine
 from trtyolo.errors import TrtyoloError, check_count
@@ -54,6 +54,7 @@ def detect_dataset(
     if actors is not None:
         check_count("actors", actors)
     description = describe_model(model, **options)
+    options = with_measured_fit(options, description)
     ids = class_ids(classes, description.class_names)
     thresholds = {"conf": conf, "iou": iou, "max_det": max_det, "classes": ids, "agnostic": agnostic}
     Settings.choose(description, **thresholds)  # From an actor, a refusal would come late and wrapped in Ray's own.

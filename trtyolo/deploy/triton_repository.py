@@ -16,9 +16,10 @@ from typing import Any, NamedTuple
 
 from trtyolo.core.files import atomic_write, draft_in, read_file
 from trtyolo.core.types import PathLike
-from trtyolo.deploy.common import describe_model
+from trtyolo.deploy.common import describe_model, with_measured_fit
 from trtyolo.engine.backend import Backend
 from trtyolo.engine.files import Engine, is_engine, manifest_path
+from trtyolo.engine.profiles import tuned_sizes
 from trtyolo.errors import TrtyoloError
 from trtyolo.model.description import TASK_OUTPUTS, Description
 from trtyolo.model.onnx_file import description_of, load_model
@@ -94,8 +95,9 @@ def _model_name(model: PathLike, name: str | None) -> str:
 
 def _served(model: PathLike, folder: Path, files: dict[str, bytes], options: dict[str, Any]) -> _Entry:
     """The entry for the Python backend, whose `Detector` opens the first of `files`."""
-    config = python_config(folder.name, describe_model(model, **options))
-    arguments = json.dumps({"model": next(iter(files)), **options}).encode()
+    description = describe_model(model, **options)
+    config = python_config(folder.name, description)
+    arguments = json.dumps({"model": next(iter(files)), **with_measured_fit(options, description)}).encode()
     return _Entry(folder, config, {**files, "model.py": _MODEL_PY, "detector.json": arguments})
 
 
@@ -189,15 +191,18 @@ def plan_config(name: str, description: Description) -> str:
             for tensors in (inputs, outputs)
         )
     names = _quoted(json.dumps(description.class_names))
+    # Triton loads only the first profile unless it is given them, and then picks one for each request's shape.
+    profiles = json.dumps([str(index) for index in range(len(tuned_sizes(description)))])
     return (
         _config(name, "tensorrt", largest if batched else 0, inputs, outputs)
+        + f"instance_group {{ profile: {profiles} }}\n" * (len(tuned_sizes(description)) > 1)
         + f'parameters {{ key: "class_names" value {{ string_value: {names} }} }}\n'
     )
 
 
 def _plan_inputs(description: Description) -> list[Tensor]:
-    size = description.size_hw
-    images = Tensor("images", "FP32", (3, *size)) if description.classic else Tensor("images", "UINT8", (*size, 3))
+    size_hw = description.size_hw if len(description.sizes) == 1 else (-1, -1)
+    images = Tensor("images", "FP32" if description.classic else "UINT8", description.image_shape(size_hw))
     rules = {"conf": 1, "iou": 1, "agnostic": 1, "classes": description.head.classes}
     return [images, *(Tensor(name, "FP32", (width,)) for name, width in rules.items() if not description.baked)]
 

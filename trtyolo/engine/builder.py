@@ -13,9 +13,10 @@ from trtyolo.core.reporting import Progress, silent
 from trtyolo.engine.backend import TITLES, Toolchain, held_interruptions, logger_of, rtx_targets, spelled_out, start
 from trtyolo.engine.cache import timing_cache
 from trtyolo.engine.files import Engine, Manifest, network_name
+from trtyolo.engine.profiles import profiles_of
 from trtyolo.errors import TrtyoloError
 from trtyolo.model.description import Description
-from trtyolo.model.options import Batch, BuilderOptions
+from trtyolo.model.options import BuilderOptions
 from trtyolo.precision.qdq import with_fp32_scales
 
 RTX_INT8 = "TensorRT-RTX does not fuse INT8 convolutions, so there an INT8 engine does more work than an FP16 one."
@@ -74,10 +75,11 @@ def _build(
         network.name = network_name(manifest.to_json())
 
         config = _configure(builder, toolchain, options)
-        for batch in batch_profiles(description.batch):
+        for batches, sizes in profiles_of(description):
             profile = builder.create_optimization_profile()
             for tensor in map(network.get_input, range(network.num_inputs)):
-                profile.set_shape(tensor.name, *((size, *tuple(tensor.shape)[1:]) for size in batch))
+                rows = map(description.image_shape, sizes) if tensor.name == "images" else [tuple(tensor.shape)[1:]] * 3
+                profile.set_shape(tensor.name, *((batch, *row) for batch, row in zip(batches, rows, strict=True)))
             config.add_optimization_profile(profile)
         config.progress_monitor = _progress_monitor(trt, progress, interruptions)
         with timing_cache(config, toolchain):
@@ -88,11 +90,6 @@ def _build(
             f"{_cure(toolchain, description)} --log FILE keeps all that TensorRT says."
         )
     return Engine(bytes(plan), manifest, network.name, source)
-
-
-def batch_profiles(batch: Batch) -> list[Batch]:
-    """Kernels suit one size a profile, so a lone frame gets its own. Triton and trtexec take the first."""
-    return [] if batch.is_fixed else [batch, Batch.fixed(batch.smallest)]
 
 
 def default_workspace() -> int | None:

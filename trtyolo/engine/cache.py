@@ -17,7 +17,7 @@ from trtyolo.engine.backend import Toolchain
 from trtyolo.engine.files import Engine
 from trtyolo.model.options import BuilderOptions
 
-FORMATS = {"engines": 2, "timings": 1}
+FORMATS = {"engines": 3, "timings": 1}
 """That of engines rises with any change to an entry, or to how one is built or checked."""
 
 

@@ -24,7 +24,7 @@ from trtyolo.model.head import Head, Task, extras_of
 from trtyolo.model.options import Batch, Precision, Record, as_flags
 from trtyolo.model.thresholds import MAX_DET, Thresholds
 
-FORMAT = 2
+FORMAT = 3
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class Engine:
 
 
 def _migrate(stored: dict[str, Any]) -> dict[str, Any]:
-    """Format 2 differs only in the description that it holds."""
+    """The formats differ only in the description that they hold."""
     model = stored.get("model")
     return stored | {"model": migrate(model) if isinstance(model, dict) else model, "format": FORMAT}
 

@@ -11,6 +11,8 @@ import msgspec
 from trtyolo.core.files import read_text, refuse_newer
 from trtyolo.core.types import PathLike
 from trtyolo.errors import TrtyoloError, check_choice
+from trtyolo.media.sources import is_url
+from trtyolo.model.canvas import is_shape
 from trtyolo.model.options import BuildOptions
 
 FORMAT = 1
@@ -68,4 +70,5 @@ def _option(key: str, value: object, folder: Path) -> Any:
     if flag is Path:
         return folder / os.path.expanduser(msgspec.convert(value, str))
     places = msgspec.convert([value] if isinstance(value, str) else value, list[str])
-    return [folder / os.path.expanduser(place) for place in places]
+    as_written = {place for place in places if key == "fit" and (is_shape(place) or is_url(place))}
+    return [place if place in as_written else folder / os.path.expanduser(place) for place in places]

@@ -1,6 +1,8 @@
 """Run the export and the graph that will ship on the same images, and refuse the conversion if they differ."""
 
 from dataclasses import replace
+from math import prod
+from typing import Any
 
 import numpy as np
 import onnx
@@ -19,14 +21,28 @@ _COMPARED = 20
 
 
 def check_model(export: Export, model: onnx.ModelProto, description: Description) -> None:
-    """A static export cannot run at another size. Then the same rewrites are checked at its own, and `model` is run."""
-    if description.size_hw != export.size_hw and export.entry.fixed_hw:
-        if not all(np.isfinite(values).all() for values in _run(export, model, description)[1][-1].values()):
-            raise _refusal(export, "results")
-        top_k = min(description.top_k, export.head.anchor_count(export.size_hw))
-        description = replace(description, size_hw=export.size_hw, top_k=top_k, batch=Batch(1, 2, 2))
-        model = export.convert(description)
+    """A static export cannot run at another size, so there `model` is only run.
 
+    One with an open size is then compared at the export's. For any other, the same rewrites are made again at that.
+    """
+    sizes = list(dict.fromkeys([description.sizes[0], description.sizes[-1]]))
+    session = _session(model, description)
+    if export.entry.fixed_hw and sizes != [export.size_hw]:
+        if not all(np.isfinite(values).all() for values in _run(session, description.at(sizes[0]))[1][-1].values()):
+            raise _refusal(export, "results")
+        if len(sizes) == 1:
+            top_k = min(description.top_k, export.head.anchor_count(export.size_hw))
+            description = replace(description.at(export.size_hw), top_k=top_k, batch=Batch(1, 2, 2))
+            session = _session(export.convert(description), description)
+        sizes = [export.size_hw]
+    for size_hw in sizes:
+        _compare(
+            export, session, description.at(size_hw), has_every_anchor=prod(size_hw) <= prod(description.sizes[-1])
+        )
+
+
+def _compare(export: Export, converted: Any, description: Description, has_every_anchor: bool) -> None:
+    """At a size past its largest canvas, a graph selects among only the first anchors."""
     layout, protos = export.layout, [export.protos] if export.protos else []
     table = layout.table if description.size_hw == export.size_hw else None
     names = list(dict.fromkeys([*layout.ends, *protos, *(table.tensors if table else ())]))
@@ -37,7 +53,7 @@ def check_model(export: Export, model: onnx.ModelProto, description: Description
     entry = replace(export.entry, dtype=np.dtype(np.float32)) if export.entry.dtype == np.float16 else export.entry
     tolerance, preprocess = 0.05 if half or quantized else 1e-3, description.preprocess
 
-    for image, ours in zip(*_run(export, model, description), strict=True):
+    for image, ours in zip(*_run(converted, description), strict=True):
         feed = entry.feed(preprocess.resize_all([image] * export.batch, description.size_hw), preprocess)
         theirs = dict(zip(names, session.run(names, feed), strict=True))
         for name, wanted in (layout.raw_head(theirs) | ({"protos": theirs[protos[0]][0]} if protos else {})).items():
@@ -45,31 +61,38 @@ def check_model(export: Export, model: onnx.ModelProto, description: Description
                 raise _refusal(export, "last layers")
         # Q/DQ in the export's decoding goes with that decoding, and `read_head` has compared what is left.
         if table and "num_dets" in ours and not quantized:
-            _compare_boxes(export, ours, table.raw_head(theirs), tolerance, description)
+            _compare_boxes(export, ours, table.raw_head(theirs), tolerance, description, has_every_anchor)
 
 
-def _run(
-    export: Export, model: onnx.ModelProto, description: Description
-) -> tuple[list[Array], list[dict[str, Array]]]:
-    """The images, of which there are two if the batch allows, and the converted model's outputs for each."""
-    count = max(description.batch.smallest, min(description.batch.largest, 2))
-    images = probe_images(description.size_hw, min(count, 2))
+def _session(model: onnx.ModelProto, description: Description) -> Any:
     if description.nms == "plugin":  # ONNX Runtime cannot run it.
         raw = [output.name for output in model.graph.output if output.name.startswith("raw_")]
         model = to_model(subgraph(gs.import_onnx(model), raw))
+    return cpu_session(model, optimize=False)
+
+
+def _run(session: Any, description: Description) -> tuple[list[Array], list[dict[str, Array]]]:
+    """The images, of which there are two if the batch allows, and the converted model's outputs for each."""
+    count = max(description.batch.smallest, min(description.batch.largest, 2))
+    images = probe_images(description.size_hw, min(count, 2))
     feed = {"images": description.images_input([images[0]] * (count - 1) + images[-1:])}
     if not description.baked:
         shapes = {"conf": (0, 1), "iou": (1, 1), "agnostic": (0, 1), "classes": (1, description.head.classes)}
         feed |= {name: np.full((count, width), value, np.float32) for name, (value, width) in shapes.items()}
-    names = [output.name for output in model.graph.output]
-    results = cpu_session(model, optimize=False).run(names, feed)
+    names = [output.name for output in session.get_outputs()]
+    results = session.run(names, feed)
     return images, [
         {name: rows[row] for name, rows in zip(names, results, strict=True)} for row in (0, -1)[: len(images)]
     ]
 
 
 def _compare_boxes(
-    export: Export, ours: dict[str, Array], theirs: dict[str, Array], tolerance: float, description: Description
+    export: Export,
+    ours: dict[str, Array],
+    theirs: dict[str, Array],
+    tolerance: float,
+    description: Description,
+    has_every_anchor: bool,
 ) -> None:
     boxes, scores, count = theirs["raw_boxes"].T, theirs["raw_scores"], ours["num_dets"].item()
     for box, score, class_id in zip(
@@ -79,7 +102,7 @@ def _compare_boxes(
         if not (np.abs(scores[class_id, near] - score) <= tolerance).any():
             raise _refusal(export, "boxes")
     conf = description.baked.conf if description.baked else 0
-    if not abs(max(scores.max(), conf) - max(ours["det_scores"][0], conf)) <= tolerance:
+    if has_every_anchor and not abs(max(scores.max(), conf) - max(ours["det_scores"][0], conf)) <= tolerance:
         raise _refusal(export, "best scores")
 
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
+from math import ceil, prod
 
-import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
@@ -17,6 +17,7 @@ from trtyolo.families.head_layout import HeadLayout, Values
 from trtyolo.families.read_head import class_origins, read_head
 from trtyolo.families.read_input import ImageInput, UnsettledInputError, custom_of, read_input
 from trtyolo.families.trace import Trace, trace_head
+from trtyolo.model.canvas import canvases_for, enclosing
 from trtyolo.model.description import Description
 from trtyolo.model.head import Head
 from trtyolo.model.onnx_file import class_names, cpu_session, describe, exported_size, metadata
@@ -63,21 +64,27 @@ class Export:
         return to_model(subgraph(gs.import_onnx(self.model), list(dict.fromkeys(names))))
 
     def plan(self, options: GraphOptions) -> Description:
-        """What converting with these options will give."""
-        size_hw, max_det = options.size_hw or self.size_hw, int(options.max_det or MAX_DET)
-        usual_k = max(max_det, MAX_DET) if self.head.nms_free else default_top_k(size_hw)
+        """What converting with these options will give. Any source in `fit` has been measured."""
+        size_hw, head = options.size_hw or self.size_hw, self.head
+        canvases = canvases_for(options.fits, max(size_hw), head.step, self.preprocess) if options.fits else ()
+        unfitted = largest = size_hw
+        if canvases:
+            unfitted, size_hw, largest = (max(size_hw), max(size_hw)), enclosing(canvases), canvases[-1]
+        max_det = int(options.max_det or default_max_det(unfitted))
+        usual_k = max(max_det, MAX_DET) if head.nms_free else default_top_k(unfitted, prod(largest) / prod(unfitted))
         return Description(
-            head=self.head,
+            head=head,
             class_names=self.class_names,
             size_hw=size_hw,
             batch=options.batch_range or Batch.fixed(self.batch),
             precision="fp32",
             nms=options.nms or "standard",
-            top_k=int(min(options.top_k or usual_k, self.head.anchor_count(size_hw))),
+            top_k=int(min(options.top_k or usual_k, head.anchor_count(largest))),
             max_det=max_det,
             classic=bool(options.classic),
-            baked=options.baked,
+            baked=options.baked and options.baked.updated(max_det=max_det),
             preprocess=self.preprocess,
+            canvases=canvases,
         )
 
     def surgery(self, description: Description) -> Surgery:
@@ -96,9 +103,18 @@ class Export:
         return model
 
 
-def default_top_k(size_hw: Size) -> int:
-    """1024 at 640x640, growing with the area to 3072."""
-    return int(np.clip(round(size_hw[0] * size_hw[1] / 640**2), 1, 3)) * 1024
+def default_top_k(size_hw: Size, share: float) -> int:
+    """1024 at 640x640, growing with the area to 3072. A canvas that is a share of that area gets that share of it."""
+    return min(max(ceil(_usual_areas(size_hw) * share * 8), 4) * 128, 3072)
+
+
+def default_max_det(size_hw: Size) -> int:
+    """300 at 640x640, growing with the area to 3000."""
+    return min(_usual_areas(size_hw), 10) * MAX_DET
+
+
+def _usual_areas(size_hw: Size) -> int:
+    return max(round(prod(size_hw) / prod(USUAL_SIZE)), 1)
 
 
 def read_export(model: onnx.ModelProto, label: str, options: ExportOptions, size_hw: Size | None = None) -> Export:

@@ -1,6 +1,7 @@
 """Any picture that people bring, as the HxWx3 BGR uint8 array that executors take."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, Protocol, TypeAlias
 
@@ -8,7 +9,7 @@ import cv2
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from trtyolo.core.types import PATH_TYPES, Array, PathLike
+from trtyolo.core.types import PATH_TYPES, Array, PathLike, Size
 from trtyolo.errors import TrtyoloError
 from trtyolo.media.dlpack import gpu_of
 from trtyolo.media.sources import refuse_url
@@ -42,13 +43,8 @@ def load_image(picture: object) -> Array:
     if isinstance(picture, Image.Image):
         return _from_pillow(picture, "The PIL image")
     if isinstance(picture, PATH_TYPES):
-        refuse_url(picture)
-        try:
-            with Path(picture).open("rb") as file:
-                return decode_image(file, str(picture))
-        except (OSError, ValueError) as error:
-            reason = getattr(error, "strerror", error)
-            raise TrtyoloError(f"Cannot read the image {picture}: {reason}. Check the path.") from None
+        with _opened(picture) as file:
+            return decode_image(file, str(picture))
     if hasattr(picture, "__dlpack_device__"):
         return _from_tensor(picture)
     if picture is None:
@@ -59,6 +55,33 @@ def load_image(picture: object) -> Array:
 
 
 def decode_image(file: IO[bytes], label: str) -> Array:
+    return _from_pillow(_read_header(file, label), label)
+
+
+def image_size(path: PathLike) -> Size:
+    """Of the picture that `load_image` would give, from the file's header alone."""
+    with _opened(path) as file:
+        image = _read_header(file, str(path))
+        try:
+            turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8) and image.format != "TIFF"
+        except Exception as error:
+            raise _damaged(str(path), error) from None
+    _check_size(image.height, image.width, str(path))
+    return image.size if turned else (image.height, image.width)  # Pillow gives a TIFF's size as it is once turned.
+
+
+@contextmanager
+def _opened(path: PathLike) -> Iterator[IO[bytes]]:
+    refuse_url(path)
+    try:
+        with Path(path).open("rb") as file:
+            yield file
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise TrtyoloError(f"Cannot read the image {path}: {reason}. Check the path.") from None
+
+
+def _read_header(file: IO[bytes], label: str) -> Image.Image:
     start = file.read(16)
     file.seek(0)
     Image.init()
@@ -66,10 +89,9 @@ def decode_image(file: IO[bytes], label: str) -> Array:
     for opener, accepts in (Image.OPEN[name] for name in FORMATS if name in Image.OPEN):
         if accepts and accepts(start) is True:
             try:
-                image = opener(file, "")
+                return opener(file, "")
             except Exception as error:  # Pillow's decoders raise many types.
                 raise _damaged(label, error) from None
-            return _from_pillow(image, label)
     found = "empty" if not start else "a Git LFS pointer" if start.startswith(b"version http") else "not an image"
     raise TrtyoloError(f"{label} is {found}. Give a JPEG, PNG, WebP, TIFF, BMP, GIF or AVIF file.")
 

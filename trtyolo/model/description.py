@@ -1,13 +1,15 @@
 """What a converted model takes and gives. Stored in the ONNX file and beside an engine."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
 
 from trtyolo.core.files import read_stored
+from trtyolo.core.letterbox import Letterbox, apply_all
 from trtyolo.core.types import Array, Size
+from trtyolo.model.canvas import Canvases, letterbox_on, shapes_of
 from trtyolo.model.format1 import head_from_format_1
 from trtyolo.model.head import AnchorBased, AnchorFree, Head, Task
 from trtyolo.model.options import Batch, GraphOptions, Nms, Precision
@@ -16,7 +18,7 @@ from trtyolo.model.thresholds import Thresholds
 
 METADATA_KEY = "trtyolo"
 """The ONNX metadata entry that holds the description, and so marks a model as converted."""
-FORMAT = 2
+FORMAT = 3
 
 
 TASK_OUTPUTS: dict[Task, str] = {"segment": "det_coefficients", "pose": "det_keypoints", "obb": "det_angles"}
@@ -37,6 +39,7 @@ class Description:
     head: Head
     class_names: tuple[str, ...]
     size_hw: Size
+    """The input's. With several canvases, the least that encloses each."""
     batch: Batch
     precision: Precision
     nms: Nms
@@ -48,6 +51,10 @@ class Description:
     """The thresholds, if they are constants of the graph and not inputs."""
     quantization: Quantization | None = None
     preprocess: Preprocess = field(default_factory=Preprocess)
+    canvases: Canvases = ()
+    """Empty unless the model is fitted."""
+    lightened: tuple[str, ...] = ()
+    """The rewrites that have changed the network."""
     format: int = FORMAT
 
     @property
@@ -55,10 +62,27 @@ class Description:
         """Whether it describes an unconverted model, as Ultralytics' engines hold."""
         return not self.top_k
 
+    @property
+    def sizes(self) -> Canvases:
+        """Every size that the input takes. With more than one, the graph leaves its height and width open."""
+        return self.canvases or (self.size_hw,)
+
+    def at(self, size_hw: Size) -> "Description":
+        """As if this were its only size."""
+        return replace(self, size_hw=size_hw, canvases=())
+
+    def image_shape(self, size_hw: Size) -> tuple[int, int, int]:
+        """Of one row of `images`."""
+        return (3, *size_hw) if self.classic else (*size_hw, 3)
+
+    def letterbox(self, image_hw: Size) -> Letterbox:
+        return letterbox_on(image_hw, self.size_hw, self.canvases, self.preprocess)
+
     def options(self) -> GraphOptions:
         """Those that would give the model's inputs and outputs again."""
         return GraphOptions(
-            size="{}x{}".format(*self.size_hw),
+            size=max(self.size_hw) if self.canvases else "{}x{}".format(*self.size_hw),
+            fit=shapes_of(self.canvases, self.head.step) if self.canvases else None,
             batch=self.batch.largest if self.batch.is_fixed else ":".join(map(str, self.batch)),
             top_k=self.top_k,
             max_det=self.max_det,
@@ -79,8 +103,8 @@ class Description:
         return options | {"input_range": 255 // int(found.scale[0])}
 
     def images_input(self, frames: Sequence[Array], batch: int = 0) -> Array:
-        """The graph's `images` for BGR frames, with blank ones up to `batch`."""
-        images = self.preprocess.resize_all(frames, self.size_hw, batch)
+        """The graph's `images` for BGR frames that share a canvas, with blank ones up to `batch`."""
+        images = apply_all(frames, [self.letterbox(frame.shape[:2]) for frame in frames], batch)
         return self.preprocess.normalize(images) if self.classic else images
 
     def to_json(self) -> str:
@@ -89,9 +113,9 @@ class Description:
 
 def migrate(stored: dict[str, Any]) -> dict[str, Any]:
     """A description in any released format, in the present one. Format 1 always had the default preprocessing."""
-    if stored.get("format") != 1:
-        return stored
-    return stored | {"head": msgspec.to_builtins(head_from_format_1(stored.get("head"))), "format": 2}
+    if stored.get("format") == 1:
+        stored = stored | {"head": msgspec.to_builtins(head_from_format_1(stored.get("head"))), "format": 2}
+    return stored | {"canvases": [], "lightened": [], "format": 3} if stored.get("format") == 2 else stored
 
 
 def read_description(text: str, model: str) -> Description:

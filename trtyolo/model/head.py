@@ -100,6 +100,11 @@ class Head:
     def anchors_per_cell(self) -> int:
         return len(self.anchors[0]) if self.anchors else 1
 
+    @property
+    def step(self) -> int:
+        """What an input's sides must be multiples of."""
+        return max((32, *self.strides))
+
     def grids(self, input_hw: Size) -> list[Size]:
         return [(input_hw[0] // stride, input_hw[1] // stride) for stride in self.strides]
 

@@ -120,12 +120,20 @@ class GraphOptions(ExportOptions):
     """What graph surgery takes. A converted model has settled these."""
 
     nms: Nms | None = option("standard (the default) needs no plugin; plugin is NVIDIA's EfficientNMS_TRT.", Nms)
-    size: int | str | Sequence[int] | None = option("HxW, such as 384x640. By default the export's own.", str)
+    fit: Any = option(
+        "Pad frames only up to the stride: width:height ratios such as 16:9, a source to measure, or any.",
+        list[str],
+        paths=True,
+    )
+    size: int | str | Sequence[int] | None = option(
+        "N or HxW, such as 384x640; with --fit, the longer side. By default the export's own.", str
+    )
     batch: int | str | Sequence[int] | None = option("N, or MIN:OPT:MAX, for a stock export.", str)
     top_k: int | None = option(
         "Candidates that the graph's NMS takes: 1024 at 640x640. An image with more is finished on the host.", int
     )
-    max_det: int | None = option("Rows of the outputs: 300.", int)
+    max_det: int | None = option("Rows of the outputs: 300 at 640x640, and more for a larger input.", int)
+    lighten: bool | None = option("Rewrite the network's layers into equal ones that copy less.", bool)
     classic: bool | None = option("One float NCHW input, with the thresholds baked in.", bool)
     conf: float | None = option("The score threshold to bake in, with --classic or --nms plugin: 0.25.", float)
     iou: float | None = option("The overlap threshold to bake in, likewise: 0.7.", float)
@@ -142,7 +150,18 @@ class GraphOptions(ExportOptions):
                 "conf and iou are inputs of the converted model: give them when you predict. "
                 "To bake them in, add --classic."
             )
-        _ = self.batch_range, self.size_hw
+        _ = self.batch_range, self.size_hw, self.fits
+
+    @property
+    def fits(self) -> list[Any]:
+        """The ratios, sources and pictures that `fit` names."""
+        if self.fit is None:
+            return []
+        if not (named := list(self.fit) if isinstance(self.fit, list | tuple | set) else [self.fit]):
+            raise TrtyoloError("fit is empty. Give a ratio such as 16:9, a source to measure, or any.")
+        if any(isinstance(one, Real) and (type(one) is not int or len(named) > 1) for one in named):  # One is a camera.
+            raise TrtyoloError(f"fit is {self.fit!r}. Give width:height as text, such as '16:9'.")
+        return named
 
     @property
     def baked(self) -> Thresholds | None:
@@ -166,7 +185,7 @@ class GraphOptions(ExportOptions):
             return None
         sides = _numbers(self.size, "x", 2, MAX_SIDE)
         if not sides:
-            raise TrtyoloError(f"size is {self.size!r}. Give HxW, such as 384x640, with sides up to {MAX_SIDE}.")
+            raise TrtyoloError(f"size is {self.size!r}. Give N or HxW, such as 384x640, with sides up to {MAX_SIDE}.")
         return sides[0], sides[1]
 
 

@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from trtyolo.core.letterbox import PAD, Letterbox, Resize
+from trtyolo.core.letterbox import PAD, Letterbox, Resize, apply_all
 from trtyolo.core.types import Array, Size
 
 Channels: TypeAlias = Literal["rgb", "bgr"]
@@ -42,11 +42,7 @@ class Preprocess:
 
     def resize_all(self, frames: Sequence[Array], input_hw: Size, batch: int = 0) -> Array:
         """uint8 NHWC BGR, with black images up to `batch`."""
-        images = np.empty((max(len(frames), batch), *input_hw, 3), np.uint8)
-        for frame, image in zip(frames, images, strict=False):
-            self.fit(frame.shape[:2], input_hw).apply(frame, out=image)
-        images[len(frames) :] = 0
-        return images
+        return apply_all(frames, [self.fit(frame.shape[:2], input_hw) for frame in frames], batch)
 
     def normalize(self, images: Array, dtype: DTypeLike = np.float32) -> Array:
         """Resized uint8 NHWC BGR images as float NCHW."""

@@ -15,11 +15,12 @@ from trtyolo.detections import Detections
 from trtyolo.detector import Detector
 from trtyolo.engine.files import is_engine, load_engine
 from trtyolo.errors import TrtyoloError
+from trtyolo.model.canvas import Canvases
 from trtyolo.model.description import Description
 from trtyolo.model.onnx_file import description_of, load_model
 from trtyolo.model.options import Precision
 from trtyolo.model.thresholds import Thresholds
-from trtyolo.parity.stock_model import Decoder, StockModel, check_size
+from trtyolo.parity.stock_model import Decoder, StockModel
 from trtyolo.precision.network import Simulation
 from trtyolo.runtime.cpu import graph_inputs
 from trtyolo.runtime.executor import Settings, postprocess
@@ -41,6 +42,12 @@ class Candidate:
     """It gives nothing but its final boxes."""
     sweeps: bool = True
     """It can be asked at a lower `conf`, which an engine with its thresholds baked in cannot."""
+    canvases: Canvases = ()
+
+    @property
+    def sizes(self) -> tuple[Size, Canvases]:
+        """How the stock model is to be fed."""
+        return self.size_hw, self.canvases
 
     @property
     def overflow(self) -> str | None:
@@ -58,13 +65,10 @@ def open_candidate(
                 f"{path} is an engine, which needs an NVIDIA GPU. Verify it on one or, to simulate it here, "
                 f"give what `trtyolo convert --precision {precision}` writes."
             )
-        candidate = _engine(stack.enter_context(Detector(path, device)), str(path), given)
-    elif description := description_of(model := load_model(path), path):
-        candidate = _converted(model, description, str(path), given)
-    else:
-        candidate = _foreign(model, str(path), stock, given)
-    check_size(stock.label, stock.fixed_hw, str(path), candidate.size_hw)
-    return candidate
+        return _engine(stack.enter_context(Detector(path, device)), str(path), given)
+    if description := description_of(model := load_model(path), path):
+        return _converted(model, description, str(path), given)
+    return _foreign(model, str(path), stock, given)
 
 
 def _settings(description: Description, label: str, given: Mapping[str, float | None]) -> Settings:
@@ -87,14 +91,17 @@ def _converted(
 
     def run(frames: Sequence[Array]) -> list[Decoder]:
         outputs = session.run(graph_inputs(description, frames, [settings] * len(frames)))
-        letterboxes = [description.preprocess.fit(frame.shape[:2], description.size_hw) for frame in frames]
+        letterboxes = [description.letterbox(frame.shape[:2]) for frame in frames]
         return [
             partial(decode, {name: output[index] for name, output in outputs.items()}, letterbox)
             for index, letterbox in enumerate(letterboxes)
         ]
 
-    size_hw, batch = description.size_hw, description.batch.optimal
-    return Candidate(label, description.precision, size_hw, batch, settings.thresholds, run, session.name, session)
+    size_hw, canvases = description.size_hw, description.canvases
+    batch = 1 if len(canvases) > 1 else description.batch.optimal  # Frames on different canvases cannot share one.
+    return Candidate(
+        label, description.precision, size_hw, batch, settings.thresholds, run, session.name, session, canvases=canvases
+    )
 
 
 def _engine(detector: Detector, label: str, given: Mapping[str, float | None]) -> Candidate:
@@ -122,6 +129,7 @@ def _engine(detector: Detector, label: str, given: Mapping[str, float | None]) -
         detector.executor.name,
         nms_inside=description.is_stock and description.baked is not None,
         sweeps=not description.baked,
+        canvases=description.canvases,
     )
 
 

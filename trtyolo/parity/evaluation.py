@@ -117,6 +117,7 @@ class Evaluation:
             },
             histogram=Histogram(_EDGES.tolist(), *self._counts.tolist()),
             accuracy=accuracy,
+            stock_resized=self.stock.is_resized(*candidate.sizes),
         )
 
     def _failures(self, accuracy: Accuracy | None) -> Iterator[str]:

@@ -71,6 +71,8 @@ class Verdict:
     classes: dict[int, ClassRow]
     histogram: Histogram
     accuracy: Accuracy | None
+    stock_resized: bool = False
+    """The stock export is static, and its network was resized to run at the candidate's sizes."""
 
     def __bool__(self) -> bool:
         return self.passed
@@ -122,6 +124,7 @@ def _cells(verdict: Verdict) -> dict[str, str]:
     cells = {
         "precision": verdict.precision,
         "ran on": verdict.ran_on,
+        **({"stock export": "resized"} if verdict.stock_resized else {}),
         "images": str(verdict.images),
         "finished on host": str(verdict.host_finished),
         "stock boxes": str(verdict.stock_boxes),

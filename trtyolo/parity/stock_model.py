@@ -2,7 +2,7 @@
 
 An output in a stock form is read by its shapes and metadata alone, so a head that conversion misreads is not misread
 here in the same way. Any other is read at the tensors that conversion found, as the export's own nodes compute them.
-Either way the golden decoder does the rest, and surgery has no say.
+Either way the golden decoder does the rest, and surgery has no say unless a static export has to be resized.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +15,7 @@ from typing import TypeAlias
 import numpy as np
 import onnx
 
-from trtyolo.core.letterbox import USUAL_SIZE, Letterbox
+from trtyolo.core.letterbox import USUAL_SIZE, Letterbox, apply_all
 from trtyolo.core.types import Array, Size
 from trtyolo.detections import Detections
 from trtyolo.errors import TrtyoloError
@@ -24,14 +24,13 @@ from trtyolo.families.read_input import ImageInput, UnsettledInputError, as_give
 from trtyolo.families.trace import SELECTING
 from trtyolo.golden.decode import decode_image
 from trtyolo.golden.layout import Hints, split_output
-from trtyolo.golden.logits import decode_raw_head
-from trtyolo.golden.nms import for_head, select
-from trtyolo.golden.restore import restore
-from trtyolo.model.head import AnchorBased, AnchorFree, Decoded
+from trtyolo.model.canvas import Canvases, letterbox_on
+from trtyolo.model.head import AnchorBased, AnchorFree
 from trtyolo.model.onnx_file import class_names, exported_size, has_nms_inside, keypoint_shape, metadata
 from trtyolo.model.options import Precision, StockOptions
 from trtyolo.model.preprocess import Preprocess
 from trtyolo.model.thresholds import MAX_DET, Thresholds
+from trtyolo.parity.resized_export import ResizedExport, decode_export
 from trtyolo.precision.network import Simulation
 
 Decoder: TypeAlias = Callable[[Thresholds], Detections]
@@ -52,6 +51,7 @@ class StockModel:
         self.batch, self.fixed_hw = self._entry.batch or 1, self._entry.fixed_hw
         self.size_hw: Size = self.fixed_hw or (stock.size_hw if stock else exported_size(facts) or USUAL_SIZE)
         self._export = cache(partial(read_export, model, label, options))
+        self._resized = cache(self._resize)
         export = self._read(stock)
         # Metadata may tell of a task whose outputs have since been cut off.
         shape, task = (
@@ -77,9 +77,8 @@ class StockModel:
             )
             return
         self.session = Simulation(model, label, simulate)
-        outputs = self._chosen(
-            self._outputs([np.full((*self.size_hw, 3), self.preprocess.pad, np.uint8)], self.size_hw)
-        )
+        blank = np.full((*self.size_hw, 3), self.preprocess.pad, np.uint8)
+        outputs = self._chosen(self._outputs([blank], [self.preprocess.fit(self.size_hw, self.size_hw)]))
         final = _final_rows(outputs)
         self.nms_inside = "NonMaxSuppression" in operators or has_nms_inside(facts) or final is not None
         self.max_det = MAX_DET if final is None else min(final.shape[1], MAX_DET)
@@ -102,10 +101,12 @@ class StockModel:
         """A faulty candidate can give any id."""
         return self.names[class_id] if 0 <= class_id < len(self.names) else str(class_id)
 
-    def run(self, frames: Sequence[Array], size_hw: Size) -> list[Decoder]:
-        """For up to `batch` frames."""
-        outputs = self._outputs(frames, size_hw)
-        letterboxes = [self.preprocess.fit(frame.shape[:2], size_hw) for frame in frames]
+    def run(self, frames: Sequence[Array], size_hw: Size, canvases: Canvases = ()) -> list[Decoder]:
+        """For up to `batch` frames that share a canvas."""
+        letterboxes = [letterbox_on(frame.shape[:2], size_hw, canvases, self.preprocess) for frame in frames]
+        if self.is_resized(size_hw, canvases):
+            return list(map(self._resized(size_hw, canvases).run, frames, letterboxes))
+        outputs, size_hw = self._outputs(frames, letterboxes), letterboxes[0].input_hw
         if self._by_shapes:
             arrays, hints = self._gather(self._chosen(outputs), size_hw)
             return [
@@ -115,13 +116,27 @@ class StockModel:
         export = self._export(size_hw)
         each = {name: np.split(array, self.batch) for name, array in outputs.items()}
         return [
-            partial(_decode_export, export, {name: parts[index] for name, parts in each.items()}, letterbox)
-            for index, letterbox in enumerate(letterboxes)
+            partial(decode_export, export, export.layout.table, {name: rows[index] for name, rows in each.items()}, box)
+            for index, box in enumerate(letterboxes)
         ]
 
-    def _outputs(self, frames: Sequence[Array], size_hw: Size) -> dict[str, Array]:
-        images = self.preprocess.resize_all(frames, size_hw, self.batch)
-        return self.session.run(self._entry.feed(images, self.preprocess))
+    def is_resized(self, size_hw: Size, canvases: Canvases) -> bool:
+        """Whether it is static, and has to be resized to run at these sizes."""
+        return self.fixed_hw is not None and (canvases or (size_hw,)) != (self.fixed_hw,)
+
+    def _resize(self, size_hw: Size, canvases: Canvases) -> ResizedExport:
+        try:
+            return ResizedExport(self._export(self.size_hw), size_hw, canvases)
+        except TrtyoloError as error:
+            raise TrtyoloError(
+                "A candidate runs at {}x{}, but {} runs only at {}x{}. ".format(
+                    *(canvases or [size_hw])[0], self.label, *self.size_hw
+                )
+                + f"Verify against a stock export made at that size, or with dynamic=True.\n{error}"
+            ) from None
+
+    def _outputs(self, frames: Sequence[Array], letterboxes: Sequence[Letterbox]) -> dict[str, Array]:
+        return self.session.run(self._entry.feed(apply_all(frames, letterboxes, self.batch), self.preprocess))
 
     def _chosen(self, outputs: dict[str, Array]) -> dict[str, Array]:
         if unknown := [name for name in self.options.outputs or () if name not in outputs]:
@@ -192,28 +207,6 @@ def _has_a_stock_form(export: Export) -> bool:
 
 def _ends(export: Export) -> list[str]:
     return list(export.layout.table.tensors) if export.layout.table else export.layout.ends
-
-
-def _decode_export(
-    export: Export, values: dict[str, Array], letterbox: Letterbox, thresholds: Thresholds
-) -> Detections:
-    """From the export's own boxes and scores if it decodes, and otherwise from its logits."""
-    head, table = export.head, export.layout.table
-    if table:
-        head = replace(head, boxes=Decoded(table.rows), extras=table.kind)
-    raw = table.raw_head(values) if table else export.layout.raw_head(values)
-    kept = select(decode_raw_head(raw, head, export.size_hw, thresholds.conf), head, for_head(thresholds, head))
-    protos = values[export.protos][0].astype(np.float32) if export.protos else None
-    return restore(kept, head, letterbox, export.class_names, protos)
-
-
-def check_size(stock: str, fixed_hw: Size | None, candidate: str, size_hw: Size) -> None:
-    if fixed_hw and fixed_hw != size_hw:
-        theirs, ours = ("{}x{}".format(*size) for size in (size_hw, fixed_hw))
-        raise TrtyoloError(
-            f"{candidate} runs at {theirs}, but {stock} runs only at {ours}, so their answers would differ anyway. "
-            f"Verify against a stock export made at {theirs}, or with dynamic=True."
-        )
 
 
 def _precision(model: onnx.ModelProto, operators: set[str]) -> Precision:

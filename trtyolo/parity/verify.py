@@ -12,11 +12,12 @@ from typing import Any
 from trtyolo.core.files import indented_json, refuse_overwrite, write_together
 from trtyolo.core.gpu import choose_device
 from trtyolo.core.reporting import Progress, silent
-from trtyolo.core.types import PATH_TYPES, Array, PathLike
+from trtyolo.core.types import PATH_TYPES, Array, PathLike, Size
 from trtyolo.engine.files import manifest_path
 from trtyolo.errors import TrtyoloError
 from trtyolo.media.datasets import Images, gather_images
 from trtyolo.media.images import Picture, load_image
+from trtyolo.model.canvas import Canvases
 from trtyolo.model.onnx_file import description_of, load_model
 from trtyolo.model.options import StockOptions
 from trtyolo.parity.accuracy import MeanAp, mean_ap, require_evaluator
@@ -92,7 +93,7 @@ def verify(
     stock_aps: dict[object, MeanAp] = {}
     for done, evaluation in enumerate(evaluations):
         progress("Judging", done, len(evaluations))
-        if truths and (key := (evaluation.candidate.size_hw, evaluation.ranking)) not in stock_aps:
+        if truths and (key := (evaluation.candidate.sizes, evaluation.ranking)) not in stock_aps:
             stock_aps[key] = mean_ap(evaluation.stock_ranked, truths)
         result.verdicts.append(evaluation.verdict(truths, stock_aps[key] if truths else None, order.failures()))
     progress("Judging", len(evaluations), len(evaluations))
@@ -146,17 +147,22 @@ def _compare(
         sources = [str(one) if isinstance(one, PATH_TYPES) else f"image {i}" for i, (one, _) in enumerate(batch, done)]
         for index, truth in enumerate(truths[done : done + step]):
             truths[done + index] = truth.in_pixels(frames[index].shape[:2], sources[index])
-        sizes = {evaluation.candidate.size_hw for evaluation in evaluations}
-        runs = {size: partial(_in_batches, partial(stock.run, size_hw=size), stock.batch) for size in sizes}
+        sizes = {evaluation.candidate.sizes for evaluation in evaluations}
+        runs = {size: _stock_runner(stock, *size) for size in sizes}
         expected = {size: run(frames) for size, run in runs.items()}
         order.add(frames, expected[min(sizes)], runs[min(sizes)])
         for evaluation in evaluations:
             candidate = evaluation.candidate
             found = _in_batches(candidate.run, candidate.batch, frames)
-            for arguments in zip(sources, frames, expected[candidate.size_hw], found, strict=True):
+            for arguments in zip(sources, frames, expected[candidate.sizes], found, strict=True):
                 evaluation.add(*arguments)
         done += len(batch)
         yield done
+
+
+def _stock_runner(stock: StockModel, size_hw: Size, canvases: Canvases) -> Callable[[list[Array]], list[Decoder]]:
+    run = partial(stock.run, size_hw=size_hw, canvases=canvases)
+    return partial(_in_batches, run, 1 if len(canvases) > 1 else stock.batch)
 
 
 def _in_batches(run: Callable[[Sequence[Array]], list[Decoder]], size: int, frames: list[Array]) -> list[Decoder]:

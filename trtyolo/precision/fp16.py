@@ -23,7 +23,7 @@ def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
     entry.attrs["to"] = onnx.TensorProto.FLOAT16
     half = {entry.outputs[0].name}
     for node in graph.nodes:
-        if node.op != "Cast" and any(tensor.name in half for tensor in node.inputs):
+        if node.op not in {"Cast", "Shape"} and any(tensor.name in half for tensor in node.inputs):
             _narrow_constants(node)
             half.update(tensor.name for tensor in node.outputs)
     for tensor in graph.outputs:

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from trtyolo.core.reporting import Progress
-from trtyolo.core.types import Array
+from trtyolo.core.types import Array, Size
 from trtyolo.errors import TrtyoloError
 from trtyolo.golden.boxes import Candidates, Predictions, iou
 from trtyolo.golden.logits import decode_raw_head
@@ -20,11 +20,12 @@ from trtyolo.model.thresholds import CONF, Thresholds
 from trtyolo.precision import cache
 from trtyolo.precision.fp16 import to_fp16
 from trtyolo.precision.layers import Layer, find_layers, named, quantizable, share_of_macs, sites_of
-from trtyolo.precision.network import Values, cut_network, runner
+from trtyolo.precision.network import Values, runner
 from trtyolo.precision.qdq import Calibration, insert_qdq
 from trtyolo.precision.rounding import round_weights
 from trtyolo.precision.sensitivity import SCALES, best_scales, choose_int8, measure_sensitivity
 from trtyolo.surgery.graph import Graph, Tensor, producer
+from trtyolo.surgery.network import cut_network
 
 _FEWEST = 40
 """Half the images set the ranges and half the weights, unless that would leave fewer than this for each."""
@@ -106,9 +107,12 @@ class _Calibrator:
 def to_int8(
     model: onnx.ModelProto, description: Description, options: Int8Options, progress: Progress
 ) -> tuple[onnx.ModelProto, int]:
-    """The model with Q/DQ and the rest of its network in FP16, and how many images calibrated it."""
-    pictures, calibrator = gather_images(options.calibrate, "train"), _Calibrator(description, progress)
-    graph = cut_network(model)
+    """The model with Q/DQ, still in FP32, and how many images calibrated it.
+
+    One calibration serves every canvas: it is made on the size that encloses them.
+    """
+    pictures, size_hw = gather_images(options.calibrate, "train"), description.size_hw
+    graph, calibrator = cut_network(model, size_hw), _Calibrator(description.at(size_hw), progress)
     layers = find_layers(graph)
     patterns = options.keep_float if options.keep_float is not None else ()
     kept = named(layers, list(map(str, patterns if isinstance(patterns, list | tuple | set) else [patterns])))
@@ -116,14 +120,14 @@ def to_int8(
         raise TrtyoloError("keep-float leaves no convolution for INT8. Narrow the pattern, or use --precision fp16.")
     entry = cache.entry_for(graph, description.head, kept, calibrator.images(pictures, "Reading images"))
     if calibration := cache.load(entry):
-        return to_fp16(insert_qdq(model, calibration)), len(pictures)
+        return insert_qdq(model, calibration), len(pictures)
 
     # Neighbours in a folder are often frames of one clip.
     pictures = [pictures[index] for index in np.random.default_rng(0).permutation(len(pictures))]
     found = calibrator.find_objects(graph, pictures)
     calibration = calibrator.calibrate(graph, layers, kept, pictures)
-    quantized = to_fp16(insert_qdq(model, calibration))
-    calibrator.check_objects(cut_network(quantized), found)
+    quantized = insert_qdq(model, calibration)
+    calibrator.check_objects(cut_network(to_fp16(quantized), size_hw), found)
     cache.save(entry, calibration)
     return quantized, len(pictures)
 
@@ -132,9 +136,9 @@ def has_qdq(model: onnx.ModelProto) -> bool:
     return any(node.op_type == "DequantizeLinear" for node in model.graph.node)
 
 
-def read_quantization(model: onnx.ModelProto, images: int | None) -> Quantization:
+def read_quantization(model: onnx.ModelProto, size_hw: Size, images: int | None) -> Quantization:
     """What a converted model's Q/DQ, whoever wrote it, puts in INT8."""
-    layers = find_layers(cut_network(model))
+    layers = find_layers(cut_network(model, size_hw))
     int8 = [layer for layer in layers if all(map(_is_dequantized, layer.node.inputs[:2]))]
     return Quantization(share_of_macs(int8, layers), tuple(one.name for one in layers if one not in int8), images)
 

@@ -17,29 +17,9 @@ from onnx import TensorProto, helper
 from trtyolo.core.types import Array
 from trtyolo.errors import TrtyoloError
 from trtyolo.model.onnx_file import cpu_session
-from trtyolo.surgery.graph import OPSET, Graph, constant, set_constant, subgraph, to_model, widen
+from trtyolo.surgery.graph import OPSET, Graph, subgraph, to_model, widen
 
 Values: TypeAlias = dict[str, Array]
-
-OUTPUTS = ("raw_boxes", "raw_scores", "raw_extras", "protos")
-_SHAPE_INPUTS = {"Reshape": 1, "Resize": 3}
-
-
-def cut_network(model: onnx.ModelProto) -> Graph:
-    """From `images` to the raw head, for a batch of one whatever the model's own, with every shape."""
-    graph = gs.import_onnx(model)
-    graph = subgraph(graph, [tensor.name for tensor in graph.outputs if tensor.name in OUTPUTS], ["images"])
-    batch = graph.inputs[0].shape[0]
-    for node in graph.nodes if isinstance(batch, int) else ():
-        index = _SHAPE_INPUTS.get(node.op, len(node.inputs))
-        shape = constant(node.inputs[index]) if index < len(node.inputs) else None
-        if shape is not None and shape[0] >= batch:
-            shape = shape.copy()
-            shape[0] //= batch
-            set_constant(node, index, shape)
-    for tensor in *graph.inputs, *graph.outputs:
-        tensor.shape = [1, *tensor.shape[1:]]
-    return gs.import_onnx(onnx.shape_inference.infer_shapes(to_model(graph)))
 
 
 def runner(graph: Graph, inner: Iterable[str] = ()) -> Callable[[Array], Values]:

@@ -56,7 +56,7 @@ class CpuSlot:
         description = self._description
         outcomes: list[Outcome] = []
         for index, (image_hw, thresholds) in enumerate(self._images):
-            letterbox = description.preprocess.fit(image_hw, description.size_hw)
+            letterbox = description.letterbox(image_hw)
             rows = {name: result[index] for name, result in results.items()}
             try:
                 outcomes.append(postprocess(description, thresholds, letterbox, rows))

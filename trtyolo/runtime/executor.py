@@ -66,7 +66,7 @@ class Slot(Protocol):
     """Room for one batch in flight. The scheduler gives it to one thread at a time, so it needs no lock."""
 
     def start(self, frames: Sequence[Pixels], settings: Sequence[Settings]) -> None:
-        """Takes HxWx3 BGR uint8 frames. Those on the host may be reused once this returns."""
+        """Takes HxWx3 BGR uint8 frames that share a canvas. Those on the host may be reused once this returns."""
 
     def finish(self) -> Sequence[Outcome]:
         """Wait for the batch that was started last. May be called again if it was interrupted."""
@@ -111,7 +111,7 @@ def postprocess(
     on_host = not outputs["det_exact"].item() or count == description.max_det < thresholds.max_det
     on_host |= thresholds.multi_label
     if on_host:
-        predictions = decode_raw_head(outputs, head, description.size_hw, thresholds.conf)
+        predictions = decode_raw_head(outputs, head, letterbox.input_hw, thresholds.conf)
         kept = select(predictions, head, for_head(thresholds, head))
     else:
         kept = graph_rows(outputs, head, min(count, thresholds.max_det))

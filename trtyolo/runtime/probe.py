@@ -1,6 +1,7 @@
 """Runs a new engine on a few generated images, so that a miscompiled one is never written or cached.
 
-Two things are checked, at every batch size that the runtime will use.
+Two things are checked, at every batch size that the runtime will use and on every canvas; of a range of canvases, on
+the smallest, the largest and the one that kernels were chosen for.
 
 The raw head is compared with ONNX Runtime's for the same graph. Each output has two errors, both on its worst stride
 and relative to the spread of its values: the root mean square of the difference, and that of the difference in each
@@ -14,14 +15,16 @@ out of it.
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 import onnx
 
 from trtyolo.core.reporting import Progress, silent
-from trtyolo.core.types import Array
+from trtyolo.core.types import Array, Size
 from trtyolo.engine.files import Engine
+from trtyolo.engine.profiles import tuned_sizes
 from trtyolo.golden.boxes import Candidates
 from trtyolo.golden.logits import decode_raw_head
 from trtyolo.golden.nms import candidates_above, for_head, survivors
@@ -30,11 +33,12 @@ from trtyolo.model.description import Description
 from trtyolo.model.head import Decoded
 from trtyolo.model.options import Precision
 from trtyolo.model.thresholds import Thresholds
-from trtyolo.precision.network import Simulation, Values, cut_network
+from trtyolo.precision.network import Simulation, Values
 from trtyolo.runtime.cuda.executor import CudaExecutor
 from trtyolo.runtime.cuda.slot import captured_sizes
 from trtyolo.runtime.executor import Settings, graph_rows
 from trtyolo.surgery.graph import to_model, widened
+from trtyolo.surgery.network import cut_network
 
 _LEAST_LIMIT: dict[Precision, float] = {"fp32": 0.02, "fp16": 0.05, "int8": 0.05}
 _MARGIN: dict[Precision, float] = {"fp32": 0, "fp16": 8, "int8": 4}
@@ -60,6 +64,7 @@ class Probe:
     milliseconds: float
     """The engine alone, at its smallest batch."""
     failure: str | None
+    timed_hw: Size
 
     def __bool__(self) -> bool:
         return self.failure is None
@@ -74,7 +79,8 @@ class Probe:
         nms = f"{self.boxes} boxes equal the golden decoder's" if self.boxes else "no box was found to check NMS on"
         return (
             f"Probed: the raw head is within {self.error:.2%} of ONNX Runtime's (limit {self.limit:.0%}), and {nms}.\n"
-            f"Measured: {self.milliseconds:.3f} ms for the engine alone at its smallest batch, run by {self.ran_on}."
+            f"Measured: {self.milliseconds:.3f} ms for the engine alone at its smallest batch and "
+            f"{self.timed_hw[0]}x{self.timed_hw[1]}, run by {self.ran_on}."
         )
 
 
@@ -90,7 +96,7 @@ class Reference:
 
     def __init__(self, model: onnx.ModelProto, description: Description, label: str) -> None:
         self.description, self.images = description, probe_images(description.size_hw, _IMAGES)
-        network, precision = to_model(cut_network(model)), description.precision
+        network, precision = to_model(cut_network(model, description.size_hw)), description.precision
         self.heads = self._run(Simulation(widened(network), label, round_fp16=False))
         noise = {name: np.zeros(2) for name in self.heads[0]}
         self.overflow = None
@@ -141,37 +147,41 @@ class Reference:
 
 def probe_engine(engine: Engine, model: onnx.ModelProto, gpu: int, progress: Progress = silent) -> Probe:
     """`model` is the converted graph that the engine was built from."""
-    sizes = captured_sizes(engine.description.batch)
-    progress("Probing", 0, len(sizes))
-    reference = Reference(model, engine.description, engine.label)
-    settings = [reference.settings(index) for index in range(_IMAGES)]
-    deviations, boxes = [], {}
+    description = engine.description
+    sizes = captured_sizes(description.batch)
+    canvases = dict.fromkeys([description.sizes[0], description.sizes[-1], *tuned_sizes(description)])
+    progress("Probing", 0, len(canvases) * len(sizes))
+    deviations, boxes, overflow, steps = [], {}, None, count(1)
     with closing(CudaExecutor(engine, gpu, slots=1)) as executor, executor.context:
         (slot,) = executor.slots
-        for done, size in enumerate(sizes, 1):
-            for first in range(0, _IMAGES, size):
-                order = [(first + row) % _IMAGES for row in range(size)]
-                slot.start([reference.images[index] for index in order], [settings[index] for index in order])
-                for row in {0, 1 % size, size - 1}:
-                    outputs, index = slot.outputs()[row], order[row]
-                    deviations.append((reference.worst(index, outputs), size))
-                    boxes[size, index, row] = _compare_boxes(outputs, engine.description, settings[index].thresholds)
-            progress("Probing", done, len(sizes))
+        for canvas in canvases:
+            reference = Reference(model, on_canvas := description.at(canvas), engine.label)
+            settings, overflow = [reference.settings(index) for index in range(_IMAGES)], overflow or reference.overflow
+            for size in sizes:
+                where = f"batch {size}" + " on {}x{}".format(*canvas) * (len(canvases) > 1)
+                for first in range(0, _IMAGES, size):
+                    order = [(first + row) % _IMAGES for row in range(size)]
+                    slot.start([reference.images[index] for index in order], [settings[index] for index in order])
+                    for row in {0, 1 % size, size - 1}:
+                        outputs, index = slot.outputs()[row], order[row]
+                        deviations.append((reference.worst(index, outputs), where))
+                        boxes[where, index, row] = _compare_boxes(outputs, on_canvas, settings[index].thresholds)
+                progress("Probing", next(steps), len(canvases) * len(sizes))
         lone = reference.images[:1] * sizes[0]
         taken = executor.time_stages(lone, settings[0], _TIMED_RUNS)["engine"]
 
-    (_, error, limit, what), size = max(deviations)
+    (_, error, limit, what), where = max(deviations)
     failure = None
-    if error > limit and reference.overflow:
-        failure = f"FP16 overflows, first in {reference.overflow}. Use --precision fp32."
+    if error > limit and overflow:
+        failure = f"FP16 overflows, first in {overflow}. Use --precision fp32."
     elif error > limit:
         amount = f"differs from ONNX Runtime's by {error:.0%}" if np.isfinite(error) else "is not all numbers"
-        failure = f"at batch {size}, {what} {amount}, and rounding explains at most {limit:.0%}."
-    for (size, _, _), (wrong, count) in boxes.items():
+        failure = f"at {where}, {what} {amount}, and rounding explains at most {limit:.0%}."
+    for (where, _, _), (wrong, expected) in boxes.items():
         if not failure and wrong:
-            failure = f"at batch {size}, of {count} boxes, {wrong} are not those that its own raw head gives."
-    compared = sum(count for _, count in boxes.values())
-    return Probe(f"{executor.name} {executor.version}", error, limit, compared, 1000 * taken, failure)
+            failure = f"at {where}, of {expected} boxes, {wrong} are not those that its own raw head gives."
+    compared = sum(expected for _, expected in boxes.values())
+    return Probe(f"{executor.name} {executor.version}", error, limit, compared, 1000 * taken, failure, canvas)
 
 
 def _errors(found: Array, wanted: Array, ends: list[int]) -> Array:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from trtyolo.core.gpu import never_free
-from trtyolo.core.types import PATH_TYPES
+from trtyolo.core.types import PATH_TYPES, Size
 from trtyolo.detections import Detections
 from trtyolo.errors import TrtyoloError
 from trtyolo.media.dlpack import DeviceFrame, Pixels, gpu_of
@@ -62,6 +62,7 @@ class _Lane:
 class Scheduler:
     def __init__(self, executor: Executor) -> None:
         self._executor, self._max_batch = executor, executor.description.batch.largest
+        self._letterbox = executor.description.letterbox if len(executor.description.sizes) > 1 else None
         self.capacity = (len(executor.slots) + 1) * self._max_batch
         """The frames that keep every slot busy and the next batch full."""
         self.closed, self._process = False, _process
@@ -261,6 +262,8 @@ class Scheduler:
             for request in batch:
                 if type(request.picture) is str:
                     request.picture = load_image(request.picture)
+            if self._letterbox and len(batch) > 1:
+                batch = self._keep_one_canvas(lane, [self._letterbox(one.picture.shape[:2]).input_hw for one in batch])
             lane.slot.start([request.picture for request in batch], [request.settings for request in batch])
         except Exception as error:
             for request in batch:  # The failure belongs only to the frames that also fail alone.
@@ -269,6 +272,14 @@ class Scheduler:
         lane.running = next(self._starts)
         for request in batch:
             request.started, request.picture = True, None
+
+    def _keep_one_canvas(self, lane: _Lane, canvases: list[Size]) -> list[Request]:
+        """Frames on another canvas than the first go back to the head of the queue."""
+        kept = [request for request, canvas in zip(lane.batch, canvases, strict=True) if canvas == canvases[0]]
+        others = [request for request in lane.batch if request not in kept]
+        with self._lock:
+            self._queue[:0], lane.batch = others, kept
+        return kept
 
     def _finish(self, lane: _Lane) -> None:
         """A failure belongs to the frames that it hit, not to the thread whose turn it was."""

@@ -72,9 +72,7 @@ def efficient_nms(ops: Ops, candidates: Candidates, head: Head, thresholds: Grap
         is_last = np.arange(open_keys.shape[1]) == open_keys.shape[1] - 1
         undecided = (ops.mix("Max", too_many - too_few, is_last) * open_keys).max(keepdims=True)
 
-    if (missing := max_det - kept.shape[1]) > 0:
-        kept = ops("Pad", kept, np.array([0, 0, 0, missing], np.int64))
-    kept, _ = kept.top(max_det)
+    kept, _ = kept.pad(max_det - kept.shape[1]).top(max_det)
     real, last = kept > 0, kept.slice(max_det - 1, max_det)
     if undecided is None:
         exact = (last > 0) | candidates.complete

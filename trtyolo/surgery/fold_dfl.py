@@ -6,10 +6,11 @@ The family gives the arithmetic from there to corners. All of it is FP32:
 the area of a 256-pixel square is past the largest FP16 number.
 """
 
+from itertools import pairwise
+
 import numpy as np
 
-from trtyolo.core.types import Array, Size
-from trtyolo.model.head import Angle, Decoded, Head, Keypoints
+from trtyolo.model.head import Angle, Decoded, Keypoints
 from trtyolo.surgery.ops import Ops, Value
 from trtyolo.surgery.select import columns
 from trtyolo.surgery.state import Candidates, Places, Surgery
@@ -47,18 +48,29 @@ def decode_extras(job: Surgery, anchor: Value) -> Value | None:
 
 
 def _places(job: Surgery, anchor: Value) -> Places:
-    table = _anchor_table(job.description.head, job.description.size_hw)
-    return Places(*job.ops("Gather", table, anchor, axis=0).split(2, 1, 2))
+    """Anchors come in blocks, one for each stride and anchor box, and within a block by row and then column.
 
+    Not shared with the golden decoder, which would then repeat any mistake made here.
+    """
+    ops, head = job.ops, job.description.head
+    blocks = [
+        (stride, *prior)
+        for level, stride in enumerate(head.strides)
+        for prior in (head.anchors[level] if head.anchors else [(0, 0)])
+    ]
+    if job.open_hw:
+        height, width = (Value(ops, side).cast(np.int32).reshape(1) for side in job.open_hw)
+    else:
+        height, width = (ops.constant(np.full((1, 1), side, np.int32)) for side in job.description.size_hw)
 
-def _anchor_table(head: Head, size_hw: Size) -> Array:
-    # Not shared with the golden decoder, which would then repeat any mistake made here.
-    levels = []
-    for level, grid in enumerate(head.grids(size_hw)):
-        table = np.zeros((head.anchors_per_cell, *grid, 5), np.float32)
-        table[..., 1], table[..., 0] = np.indices(grid)
-        table[..., 2] = head.strides[level]
-        if head.anchors:
-            table[..., 3:] = np.array(head.anchors[level])[:, None, None]
-        levels.append(table.reshape(-1, 5))
-    return np.concatenate(levels)
+    # Each of these is that of the last block that starts at or before the anchor.
+    block, within, across = anchor * 0, anchor, width / head.strides[0]
+    rest = anchor
+    for index, ((before, *_), (stride, *_)) in enumerate(pairwise(blocks), 1):
+        rest = rest - (height / before) * (width / before)
+        earlier = rest < 0
+        block, within = ops.where(earlier, block, index), ops.where(earlier, within, rest)
+        across = ops.where(earlier, across, width / stride)
+    row = within / across
+    cell = ops.concat([(within - row * across).unsqueeze(2), row.unsqueeze(2)]).cast(np.float32)
+    return Places(cell, *ops("Gather", np.array(blocks, np.float32), block, axis=0).split(1, 2))

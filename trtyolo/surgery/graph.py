@@ -122,7 +122,17 @@ def infer(node: Node, opset: int) -> None:
                 tensor.shape = [size.dim_value if size.HasField("dim_value") else "?" for size in kind.shape.dim]
 
 
-def evaluate(node: Node, opset: int, label: str) -> list[Array] | None:
+def fold(node: Node, opset: int, label: str | None = None) -> bool:
+    """Make a node's outputs constants, in FP32 rather than FP16, if they do not depend on the image."""
+    if (values := evaluate(node, opset, label)) is None:
+        return False
+    for tensor, value in zip(list(node.outputs), values, strict=True):
+        tensor.to_constant(value.astype(np.float32) if value.dtype == np.float16 else value)
+    node.outputs.clear()
+    return True
+
+
+def evaluate(node: Node, opset: int, label: str | None) -> list[Array] | None:
     """A node's outputs, if they do not depend on the image."""
     if node.op == "Constant" and "value" in node.attrs:
         return [node.attrs["value"].values]

@@ -10,7 +10,7 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from trtyolo.core.types import Size
-from trtyolo.surgery.graph import Graph, UnknownGraph, constant, evaluate, infer, is_static, reroute
+from trtyolo.surgery.graph import Graph, UnknownGraph, constant, fold, infer, is_static, reroute
 
 _MOST_ELEMENTS = 2**31
 """TensorRT's limit for a tensor. Past it, a damaged number would ask for all the memory there is."""
@@ -37,10 +37,7 @@ def normalize(graph: Graph, size_hw: Size, label: str) -> None:
         infer(node, graph.opset)
         if any(is_static(tensor) and math.prod(tensor.shape) > _MOST_ELEMENTS * batch for tensor in node.outputs):
             raise UnknownGraph(f"its {node.op} node gives a tensor of shape {node.outputs[0].shape}")
-        if (values := evaluate(node, graph.opset, label)) is not None:
-            for tensor, value in zip(list(node.outputs), values, strict=True):
-                tensor.to_constant(value.astype(np.float32) if value.dtype == np.float16 else value)
-            node.outputs.clear()
+        if fold(node, graph.opset, label):
             continue
         if node.op in {"Cast", "Identity"} and constant(source := node.inputs[0]) is None:
             result = node.outputs[0]

@@ -80,6 +80,10 @@ class Value:
     def slice(self, start: int, stop: int, axis: int = -1) -> "Value":
         return self.ops("Slice", self, _ints(start), _ints(stop), _ints(axis))
 
+    def pad(self, count: int) -> "Value":
+        """[B, n] with zeros after it."""
+        return self.ops("Pad", self, _ints(0, 0, 0, count)) if count > 0 else self
+
     def split(self, *sizes: int, axis: int = -1) -> list["Value"]:
         ends = np.cumsum(sizes).tolist()
         return [self.slice(end - size, end, axis) for size, end in zip(sizes, ends, strict=True)]

@@ -6,8 +6,13 @@ for an input whose batch, height and width are multiplied by three different pri
 then shows which of the three it is made of.
 """
 
+from collections.abc import Sequence
 from fractions import Fraction
+from functools import cache, reduce
+from itertools import chain
 from math import prod
+from operator import mul
+from typing import NamedTuple
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -16,20 +21,38 @@ from trtyolo.core.types import Size
 from trtyolo.errors import TrtyoloError
 from trtyolo.model.head import Decoded
 from trtyolo.model.options import Batch
-from trtyolo.surgery.graph import Graph, Node, UnknownGraph, constant, infer, is_static, set_constant
+from trtyolo.surgery.graph import Graph, Node, Tensor, UnknownGraph, constant, infer, is_static, set_constant
+from trtyolo.surgery.ops import Ops, Value
 from trtyolo.surgery.state import Surgery
 
 _BATCH, _HEIGHT, _WIDTH = 5, 2, 3
 
 
+class _Axis(NamedTuple):
+    """A length of `factor` times none, one or both of the input's sides."""
+
+    factor: Fraction
+    sides: tuple[int, ...]
+
+    @staticmethod
+    def of(length: int, growth: int, size_hw: Size) -> "_Axis":
+        sides = tuple(side for side, prime in enumerate((_HEIGHT, _WIDTH)) if growth % prime == 0)
+        return _Axis(Fraction(length, prod(size_hw[side] for side in sides)), sides)
+
+    def at(self, size_hw: Size) -> Fraction:
+        return self.factor * prod(size_hw[side] for side in self.sides)
+
+
 def resize(job: Surgery) -> None:
-    """Needs a graph that is cut at its head. Leaves it alone if its batch and size are those that are wanted."""
+    """Needs a graph that is cut at its head. Leaves it alone if its batch and size are those that are wanted.
+
+    With several canvases it leaves `open_hw`. Shapes are then tracked for the size that encloses them.
+    """
     wanted, (batch, _, *exported_hw) = job.description, job.graph.inputs[0].shape
-    step = max(32, *wanted.head.strides)
-    if list(wanted.size_hw) == exported_hw:
-        if wanted.batch == Batch.fixed(batch):
-            return
-    elif any(side % step for side in wanted.size_hw):
+    step, same_size = wanted.head.step, wanted.sizes == (tuple(exported_hw),)
+    if same_size and wanted.batch == Batch.fixed(batch):
+        return
+    if not same_size and any(side % step for side in wanted.size_hw):
         nearest = "x".join(str(max(round(side / step), 1) * step) for side in wanted.size_hw)
         raise TrtyoloError(
             "size is {}x{}, ".format(*wanted.size_hw)
@@ -37,50 +60,72 @@ def resize(job: Surgery) -> None:
         )
     try:
         kept = isinstance(wanted.head.boxes, Decoded)
-        if kept and list(wanted.size_hw) != exported_hw:
-            raise UnknownGraph("its own decoding is kept, and holds the grids of that size")
-        _set_size(job.graph, wanted.size_hw, (1, 1) if kept else (_HEIGHT, _WIDTH))
+        if kept and not same_size:
+            raise UnknownGraph("its own decoding is kept, and holds the grids of one size")
+        reshapes = _free_reshapes(job.graph, (1, 1) if kept else (_HEIGHT, _WIDTH))
+        if any(axis.at(size_hw) % 1 for size_hw in wanted.sizes for axis in chain(*reshapes.values())):
+            raise UnknownGraph("its attention cannot divide that grid into areas")
+        _set_size(job.graph, reshapes, wanted.size_hw)
     except UnknownGraph as found:
         raise TrtyoloError(
             f"Cannot change the batch or size of {job.label}: {found}. Export it with the batch and size that you need."
         ) from None
+    if len(wanted.sizes) > 1:
+        job.open_hw = _open_size(job.graph, reshapes)
 
 
-def _set_size(graph: Graph, size_hw: Size, primes_hw: Size) -> None:
-    """Make a normalized graph take any batch at `size_hw`. Its shapes are left as for a batch of one."""
+def _free_reshapes(graph: Graph, primes_hw: Size) -> dict[str, list[_Axis]]:
+    """For each Reshape of a normalized graph, by its output, what the axes after the batch stand for."""
     before = {name: list(tensor.shape) for name, tensor in graph.tensors().items() if is_static(tensor)}
     image = graph.inputs[0]
     batch, _, height, width = image.shape
 
     image.shape = [batch * _BATCH, 3, height * primes_hw[0], width * primes_hw[1]]
-    growth: dict[str, list[int]] = {}
+    reshapes = {}
     for node in graph.nodes:
         result = node.outputs[0].name
         if result not in before:
             raise UnknownGraph(f"the shape that its {node.op} node gives is unknown")
         if node.op == "Resize":
-            _scale_instead_of_size(node, before)
+            scale_instead_of_size(node, before[node.inputs[0].name], before[result])
         elif node.op == "Reshape":
-            growth[result] = _reshape_growth(node, before, (height, width))
-            set_constant(node, 1, np.multiply(before[result], growth[result]).astype(np.int64))
+            growth = _reshape_growth(node, before, (height, width))
+            set_constant(node, 1, np.multiply(before[result], growth).astype(np.int64))
+            reshapes[result] = [_Axis.of(*one, (height, width)) for one in zip(before[result], growth, strict=True)][1:]
         _follow(node, graph.opset)
     for tensor in graph.outputs:
         grown = [_BATCH, 1, *primes_hw, 1, 1][: len(tensor.shape)]
         if tensor.shape != np.multiply(before[tensor.name], grown).tolist():
             raise UnknownGraph("its head does not grow with its input")
+    return reshapes
 
-    image.shape = [1, 3, *size_hw]
-    ratios = {_HEIGHT: Fraction(size_hw[0], height), _WIDTH: Fraction(size_hw[1], width)}
+
+def _set_size(graph: Graph, reshapes: dict[str, list[_Axis]], size_hw: Size) -> None:
+    """Make the graph take any batch at `size_hw`. Its shapes are left as for a batch of one."""
+    graph.inputs[0].shape = [1, 3, *size_hw]
     for node in graph.nodes:
-        if (result := node.outputs[0].name) in growth:
-            sizes = [
-                size * prod(ratio for prime, ratio in ratios.items() if grown % prime == 0)
-                for size, grown in zip(before[result][1:], growth[result][1:], strict=True)
-            ]
-            if any(size % 1 for size in sizes):
-                raise UnknownGraph("its attention cannot divide that grid into areas")
-            set_constant(node, 1, np.array([-1, *map(int, sizes)], np.int64))
+        if (axes := reshapes.get(node.outputs[0].name)) is not None:
+            set_constant(node, 1, np.array([-1, *(int(axis.at(size_hw)) for axis in axes)], np.int64))
         _follow(node, graph.opset)
+
+
+def _open_size(graph: Graph, reshapes: dict[str, list[_Axis]]) -> list[Tensor]:
+    """Have each Reshape work out its shape from the input's height and width, which are returned as [1] int64."""
+    ops = Ops(graph, "trtyolo/size")
+    sides = ops("Shape", Value(ops, graph.inputs[0])).slice(2, 4).split(1, 1)
+
+    @cache
+    def length(axis: _Axis) -> Value:
+        product = reduce(
+            mul, (sides[side] for side in axis.sides), ops.constant(np.array([axis.factor.numerator], np.int64))
+        )
+        return product / axis.factor.denominator if axis.sides else product
+
+    for result, axes in reshapes.items():
+        if any(axis.sides for axis in axes):
+            shape = ops.concat([ops.constant(np.array([-1], np.int64)), *map(length, axes)])
+            ops[result].tensor.inputs[0].inputs[1] = shape.tensor
+    return [side.tensor for side in sides]
 
 
 def _follow(node: Node, opset: int) -> None:
@@ -89,12 +134,12 @@ def _follow(node: Node, opset: int) -> None:
         raise UnknownGraph(f"its {node.op} node {node.name!r} is tied to the exported size")
 
 
-def _scale_instead_of_size(node: Node, before: dict[str, list[int]]) -> None:
-    if len(node.inputs) > 3 and constant(node.inputs[3]) is not None:
-        scales = np.divide(before[node.outputs[0].name], before[node.inputs[0].name])
-        node.inputs.pop()
-        node.attrs.pop("axes", None)
-        set_constant(node, 2, scales.astype(np.float32))
+def scale_instead_of_size(resize: Node, before: Sequence[int], after: Sequence[int]) -> None:
+    """Given the shapes of its input and output."""
+    if len(resize.inputs) > 3 and constant(resize.inputs[3]) is not None:
+        resize.inputs.pop()
+        resize.attrs.pop("axes", None)
+        set_constant(resize, 2, np.divide(after, before).astype(np.float32))
 
 
 def _reshape_growth(node: Node, before: dict[str, list[int]], size_hw: Size) -> list[int]:

@@ -23,11 +23,16 @@ def expose_raw_head(job: Surgery) -> None:
         job.ops.output("protos", job.ops[job.protos])
 
 
-def declare_batch(job: Surgery) -> None:
-    """The rewrites before this one track shapes for a single batch size."""
-    batch = job.description.batch
+def declare_shapes(job: Surgery) -> None:
+    """The rewrites before this one track shapes for a single batch and size."""
+    batch, sides = job.description.batch, ["height", "width"]
+    open_axes = {"images": [3, *sides] if job.description.classic else [*sides, 3]}
     for tensor in *job.graph.inputs, *job.graph.outputs:
-        tensor.shape = [batch.largest if batch.is_fixed else "batch", *tensor.shape[1:]]
+        rest = tensor.shape[1:]
+        if job.open_hw:
+            open_axes["protos"] = [rest[0], "proto_height", "proto_width"]
+            rest = [rest[0], "anchors"] if tensor.name.startswith("raw_") else open_axes.get(tensor.name, rest)
+        tensor.shape = [batch.largest if batch.is_fixed else "batch", *rest]
 
 
 REWRITES: list[Rewrite] = [
@@ -40,11 +45,11 @@ REWRITES: list[Rewrite] = [
     fold_dfl,
     append_nms,
     expose_raw_head,
-    declare_batch,
+    declare_shapes,
 ]
 
 
-def run_rewrites(job: Surgery, first: Rewrite = cut_head, last: Rewrite = declare_batch) -> Surgery:
+def run_rewrites(job: Surgery, first: Rewrite = cut_head, last: Rewrite = declare_shapes) -> Surgery:
     for rewrite in REWRITES[REWRITES.index(first) : REWRITES.index(last) + 1]:
         rewrite(job)
     return job

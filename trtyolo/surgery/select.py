@@ -8,6 +8,7 @@ scores, so the threshold and any ties fall exactly where the export's do.
 import numpy as np
 
 from trtyolo.model.description import Description
+from trtyolo.surgery.grouped_top_k import top_in_groups
 from trtyolo.surgery.ops import Ops, Value
 from trtyolo.surgery.state import GraphThresholds, Selected, Surgery
 
@@ -15,6 +16,13 @@ from trtyolo.surgery.state import GraphThresholds, Selected, Surgery
 def columns(logits: Value, anchor: Value) -> Value:
     """[B, channels, A] to [B, K, channels] in FP32."""
     return logits.take(anchor, axis=2).cast(np.float32).transpose(0, 2, 1)
+
+
+def first_maximum(values: Value) -> Value:
+    """ArgMax over the last axis, as two reductions that fuse with their neighbours. ArgMax is a sort of its own."""
+    ops, count = values.ops, values.shape[-1]
+    from_the_end = ops.constant(np.arange(count, 0, -1, dtype=np.float32)[None, None])
+    return (count - ops.where(values < values.max(keepdims=True), 0, from_the_end).max()).cast(np.int32)
 
 
 def flatten_head(job: Surgery) -> None:
@@ -29,17 +37,19 @@ def select_top_k(job: Surgery) -> None:
     ops, logits, head, top_k = job.ops, job.logits, job.description.head, job.description.top_k
     conf, _, agnostic, _ = job.thresholds = _thresholds(ops, job.description, logits.scores.shape[0])
 
-    def best(scores: Value) -> tuple[Value, Value, Value]:
+    def best(scores: Value, longest: int | None = None) -> tuple[Value, Value, Value]:
         above = scores > conf
+        score, position = top_in_groups(ops.where(above, scores, 0), top_k, longest)  # NaN would sort anywhere.
         complete = above.cast(np.float32).sum(keepdims=True) <= top_k
-        return *ops.where(above, scores, 0).top(top_k), complete  # NaN would sort anywhere.
+        return score, ops.where(score > conf, position, 0), complete
 
-    best_class = job.decoding.class_scores(ops, logits.scores.max(axis=1).cast(np.float32))  # [B, A]
-    score, anchor, complete = best(job.decoding.anchor_scores(ops, logits, best_class))
+    most_anchors = head.anchor_count(job.description.sizes[-1]) if job.open_hw else None
+    best_class = job.decoding.class_scores(ops, logits.scores.cast(np.float32).max(axis=1))  # [B, A]
+    score, anchor, complete = best(job.decoding.anchor_scores(ops, logits, best_class), most_anchors)
 
     gathered = columns(logits.scores, anchor)  # [B, K, nc]
     classes = job.decoding.class_scores(ops, gathered)
-    class_id = ops("ArgMax", classes, axis=2, keepdims=0).cast(np.int32)
+    class_id = first_maximum(classes)
     # Whether a maximum sees a NaN differs between libraries, so such an anchor is dropped here.
     valid = (score > conf) & (gathered <= np.inf).all()
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from trtyolo.model.description import Description
 from trtyolo.model.head import Head
-from trtyolo.surgery.graph import Graph
+from trtyolo.surgery.graph import Graph, Tensor
 from trtyolo.surgery.ops import Ops, Value
 
 
@@ -98,6 +98,8 @@ class Surgery:
     """Makes the raw head of those tensors."""
     protos: str | None = None
     label: str = "the export"
+    open_hw: list[Tensor] | None = None
+    """The input's height and width, in a graph that leaves them open."""
 
     # Each of these is left by one rewrite for those after it.
     logits: Logits = field(init=False)

@@ -4,6 +4,7 @@ import os
 import platform
 import re
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from trtyolo.detector import Detector
 from trtyolo.errors import TrtyoloError
 from trtyolo.media.frames import read_frames
 from trtyolo.media.images import load_image
+from trtyolo.model.fit_advice import fit_advice
 
 SIZES_WH = ((640, 480), (1920, 1080), (3840, 2160))
 _PICTURES = 4
@@ -65,6 +67,8 @@ class Benchmark:
     load_ms: float
     first_result_ms: float
     cases: list[Case]
+    fit_advice: str | None
+    """For the source's own frames, or else for 1080p."""
 
 
 def bench(
@@ -98,7 +102,9 @@ def bench(
             f"{detect.executor.name} {detect.executor.version}",
             detect.description.precision,
         )
-        return Benchmark(str(model), *about, fps, 1000 * load, 1000 * first, cases)
+        shapes = [SIZES_WH[1][::-1]] if source is None else [picture.shape[:2] for picture in pictures]
+        advice = fit_advice(detect.description, Counter(shapes))
+        return Benchmark(str(model), *about, fps, 1000 * load, 1000 * first, cases, advice)
 
 
 def sample_pictures(source: Any) -> list[Array]:

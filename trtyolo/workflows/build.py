@@ -19,14 +19,12 @@ from trtyolo.engine.builder import RTX_INT8
 from trtyolo.engine.files import Engine, Manifest, manifest_path
 from trtyolo.engine.recipes import load_recipe
 from trtyolo.errors import ParityError, TrtyoloError
-from trtyolo.families.read_input import ImageInput
 from trtyolo.media.datasets import gather_images
 from trtyolo.media.images import Picture
 from trtyolo.model.description import Description
 from trtyolo.model.onnx_file import description_of, load_model, save_model
 from trtyolo.model.options import BuildOptions, ExportOptions, GraphOptions
 from trtyolo.parity.result import Parity
-from trtyolo.parity.stock_model import check_size
 from trtyolo.parity.verify import verify
 from trtyolo.precision.int8 import has_qdq
 from trtyolo.runtime.probe import Probe
@@ -97,13 +95,13 @@ def build_each(
     elif "int8" not in paths:  # A recipe's INT8 options are dropped, and the user's are passed on to be refused.
         options = replace(options, calibrate=keywords.get("calibrate"), keep_float=keywords.get("keep_float"))
     pictures = None if options.images is None else gather_images(options.images, "val")
-    if pictures:
-        _check_verifiable(source, str(model), options)
+    if pictures and description_of(source, model):  # Said before the build, which can take many minutes.
+        raise TrtyoloError(f"{model} is already converted, and --images compares with the stock export. Give that.")
 
     prepared = prepare_each(source, str(model), list(paths), options, progress)
     with full_log(toolchain.trt, options.log):
         for converted, path in zip(prepared, paths.values(), strict=True):
-            engine, probe = build_and_probe(converted, Path(model).name, toolchain, options, progress)
+            engine, probe = build_and_probe(source, str(model), converted, toolchain, options, progress)
             built = Built(path, engine.manifest, None, probe)
             if pictures and built.written:
                 stock = options.given(ExportOptions)
@@ -140,14 +138,6 @@ def _output_paths(
     name = ".".join([model.stem, *([Path(recipe).stem] if recipe else []), "engine"])
     path = output_path(output, name)
     return {one: path if len(precisions) == 1 else path.with_suffix(f".{one}{path.suffix}") for one in precisions}
-
-
-def _check_verifiable(source: onnx.ModelProto, label: str, options: BuildOptions) -> None:
-    """Before the build, which can take many minutes."""
-    if description_of(source, label):
-        raise TrtyoloError(f"{label} is already converted, and --images compares with the stock export. Give that.")
-    if options.size_hw:
-        check_size(label, ImageInput.of(source, label).fixed_hw, "The engine", options.size_hw)
 
 
 def _verify(

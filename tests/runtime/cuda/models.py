@@ -26,6 +26,9 @@ VARIANTS = {
     "dynamic from two": {"batch": "2:2:3"},
     "classic": {"classic": True},
     "fp16": {"precision": "fp16"},
+    "one canvas": {"fit": "16:9", "batch": 2},
+    "three canvases": {"fit": ["16:9", "4:3", "3:4"], "batch": "1:2:4"},
+    "any canvas": {"fit": "any", "batch": "1:2:2", "classic": True},
     "small top-k": {"top_k": 16, "batch": "1:2:4"},
 }
 

@@ -336,7 +336,7 @@ def test_a_lone_frame_runs_in_its_own_profile_and_other_batches_are_padded_up(ri
     (slot,), ran = executor.executor.slots, []
     for count in range(1, 9):
         assert_same(executor.submit(images[:count], model.settings()).result(), model.on_cpu(images[:count]))
-        ran.append((slot._launch.context._profile, slot._launch.context._batches["images"]))
+        ran.append((slot._launch.context._profile, slot._launch.context._shapes["images"][0]))
     assert ran == [(lone, 1), (0, 2), (0, 4), (0, 4), (0, 6), (0, 6), (0, 8), (0, 8)]
 
 

@@ -1,6 +1,7 @@
 """Staging and the kernel against OpenCV. On the simulated driver the kernel's source runs as host C."""
 
 from contextlib import ExitStack
+from functools import partial
 
 import cv2
 import numpy as np
@@ -32,9 +33,12 @@ def by_kernel(frames, size_hw, dtype=np.uint8, blanks=0, preprocess=USUAL):
     with on_device(0), ExitStack() as cleanup:
         cuda = pycuda()
         stream, images = cuda.Stream(1), cuda.mem_alloc(out.nbytes)
-        kernel, staging = LetterboxKernel(size_hw, dtype, preprocess, cleanup), Staging(size_hw, preprocess, {}, batch)
+        kernel, staging = (
+            LetterboxKernel(size_hw, dtype, preprocess, cleanup),
+            Staging(size_hw, partial(preprocess.fit, input_hw=size_hw), {}, batch),
+        )
         staging.upload(frames, [], batch, stream)
-        kernel.enqueue(staging.sources_address, int(images), batch, stream)
+        kernel.enqueue(staging.sources_address, int(images), batch, size_hw, stream)
         cuda.memcpy_dtoh_async(out, images, stream)
         stream.synchronize()
     return out
@@ -84,7 +88,7 @@ def test_a_float_input_is_planar_rgb_over_255(rig, dtype):
 
 def test_a_4k_frame_uploads_one_word_for_each_pair_of_pixels_that_is_read(rig):
     with on_device(0):
-        stream, staging = pycuda().Stream(1), Staging((640, 640), USUAL, {}, 1)
+        stream, staging = pycuda().Stream(1), Staging((640, 640), partial(USUAL.fit, input_hw=(640, 640)), {}, 1)
         staging.upload([np.zeros((2160, 3840, 3), np.uint8)], [], 1, stream)
         stream.synchronize()
     assert staging.placements[0].pinned.nbytes == 720 * 640 * 8

@@ -8,6 +8,7 @@ from trtyolo.core.gpu import describe_device
 from trtyolo.core.types import Array
 from trtyolo.engine.backend import held_interruptions
 from trtyolo.engine.files import Engine, StockEngine
+from trtyolo.engine.profiles import is_ranged, tuned_sizes
 from trtyolo.errors import TrtyoloError
 from trtyolo.media.dlpack import DeviceFrame, borrow
 from trtyolo.runtime.cuda.driver import on_device
@@ -29,9 +30,11 @@ class CudaExecutor:
                 dtype = network.inputs["images"].dtype
                 kernel = LetterboxKernel(description.size_hw, dtype, description.preprocess, self._cleanup)
                 self._device = Device(description, self.context, network, kernel, DeviceInput(self._cleanup))
-                sizes = captured_sizes(description.batch)
-                self.slots = [CudaSlot(self._device, sizes, self._cleanup) for _ in range(slots)]
+                sizes, canvases = captured_sizes(description.batch), tuned_sizes(description)
+                self.slots = [CudaSlot(self._device, sizes, canvases, self._cleanup) for _ in range(slots)]
                 network.save_kernels()
+                if is_ranged(description):  # Its other canvases are compiled as they come.
+                    self._cleanup.callback(network.save_kernels)
         except BaseException:
             self.close()
             raise
@@ -50,7 +53,8 @@ class CudaExecutor:
         """On a slot of its own, since the others are the scheduler's."""
         size = next(size for size in captured_sizes(self.description.batch) if size >= len(frames))
         with self.context, ExitStack() as cleanup:
-            return CudaSlot(self._device, [size], cleanup).time_stages(frames, settings, repeats)
+            canvas = self.description.letterbox(frames[0].shape[:2]).input_hw
+            return CudaSlot(self._device, [size], (canvas,), cleanup).time_stages(frames, settings, repeats)
 
     def close(self) -> None:
         with self.context:

@@ -141,21 +141,20 @@ def compile_kernel(capability: tuple[int, int]) -> bytes:
 
 
 class LetterboxKernel:
-    """The kernel for one network input (uint8 NHWC, or float NCHW), loaded into the current context."""
+    """The kernel for a network input (uint8 NHWC, or float NCHW) of up to `size_hw`, in the current context."""
 
     def __init__(self, size_hw: Size, dtype: DTypeLike, preprocess: Preprocess, cleanup: ExitStack) -> None:
-        cuda, (height, width), item_bytes = pycuda(), size_hw, np.dtype(dtype).itemsize
+        cuda, item_bytes = pycuda(), np.dtype(dtype).itemsize
         cleanup.callback(vars(self).clear)  # pycuda unloads a module when it is no longer referred to.
         self._module = cuda.module_from_buffer(compile_kernel(cuda.Context.get_device().compute_capability()))
         self._function = self._module.get_function("letterbox").prepare("PPPiiiiii")
-        self._grid = (-(-width // _BLOCK_X), -(-height // _BLOCK_Y))
         levels = 0 if item_bytes == 1 else _upload_levels(preprocess, dtype, cleanup)
         rgb = preprocess.channels == "rgb"
-        self._constants = (levels, source_dtype(size_hw).itemsize, height, width, preprocess.pad, item_bytes, rgb)
+        self._tables, self._format = (levels, source_dtype(size_hw).itemsize), (preprocess.pad, item_bytes, rgb)
 
-    def enqueue(self, sources: int, out: int, batch: int, stream: Any) -> None:
-        grid, block = (*self._grid, batch), (_BLOCK_X, _BLOCK_Y, 1)
-        self._function.prepared_async_call(grid, block, stream, sources, out, *self._constants)
+    def enqueue(self, sources: int, out: int, batch: int, canvas_hw: Size, stream: Any) -> None:
+        grid, block = (-(-canvas_hw[1] // _BLOCK_X), -(-canvas_hw[0] // _BLOCK_Y), batch), (_BLOCK_X, _BLOCK_Y, 1)
+        self._function.prepared_async_call(grid, block, stream, sources, out, *self._tables, *canvas_hw, *self._format)
 
 
 def _upload_levels(preprocess: Preprocess, dtype: DTypeLike, cleanup: ExitStack) -> int:

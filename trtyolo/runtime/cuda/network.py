@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from trtyolo.core.files import cache_dir, read_entry, write_entry
+from trtyolo.core.types import Size
 from trtyolo.engine.backend import TITLES, library_name, load_backend, logger_of, start
 from trtyolo.engine.files import Engine, StockEngine
 from trtyolo.errors import TrtyoloError
@@ -39,38 +40,47 @@ class Network:
 
         names = [self._plan.get_tensor_name(index) for index in range(self._plan.num_io_tensors)]
         inputs = [name for name in names if self._plan.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
-        self.inputs = {name: self._spec(name, self._plan) for name in inputs}
-        if isinstance(engine, StockEngine):
-            if inputs != ["images"] or "output0" not in names:
-                raise engine.refusal(f"its tensors are {', '.join(names)}, not images and output0")
-            # A dynamic export leaves the height and width open too.
-            self.inputs["images"] = self.inputs["images"]._replace(shape=(3, *engine.description.size_hw))
+        self.inputs = {name: self.spec(name, self._plan) for name in inputs}
+        if isinstance(engine, StockEngine) and (inputs != ["images"] or "output0" not in names):
+            raise engine.refusal(f"its tensors are {', '.join(names)}, not images and output0")
+        description, largest = engine.description, engine.description.sizes[-1]
+        self.inputs["images"] = self.inputs["images"]._replace(shape=description.image_shape(largest))
         self.thresholds = {name: row for name, row in self.inputs.items() if name != "images"}
         # With a dynamic batch the plan may call any output dimension unknown; a context resolves them all.
-        context = self._new_context()
-        self._set_batch(context, engine.description.batch.largest)
-        self.outputs = {name: self._spec(name, context) for name in names if name not in inputs}
+        context = self._new_context(description.batch.largest, largest, stream=None)  # The first profile has these.
+        self.outputs = {name: self.spec(name, context) for name in names if name not in inputs}
+        """On the largest canvas, as is `images`."""
         self.postprocess = postprocess_stock if isinstance(engine, StockEngine) else postprocess
         prefixes = "output0" if isinstance(engine, StockEngine) else ("num_dets", "det_")
         self.downloads = {name: row for name, row in self.outputs.items() if name.startswith(prefixes)}
         """The outputs that every frame needs. The rest stay on the device until they are fetched."""
 
-    def _new_context(self) -> Any:
+    def _new_context(self, batch: int, canvas_hw: Size, stream: Any) -> Any:
         """An execution context with no memory of its own. Since TensorRT 10.0, any number share a profile."""
         context = self._plan.create_execution_context(self._context_options)
         self._require(context is not None, "create an execution context")
+        shapes = {name: (batch, *row.shape) for name, row in self.thresholds.items()}
+        shapes["images"] = batch, *self._engine.description.image_shape(canvas_hw)
+        if profile := self._profile_for(shapes["images"]):
+            self._require(context.set_optimization_profile_async(profile, stream.handle), f"take profile {profile}")
+        for name, shape in shapes.items():
+            self._require(
+                context.set_input_shape(name, shape), f"set a batch of {batch} at {canvas_hw[0]}x{canvas_hw[1]}"
+            )
         return context
 
-    def bind(self, batch: int, addresses: Mapping[str, int], activations: int, stream: Any) -> Any:
-        """A new execution context for one batch size, which is never changed again: changing one is slow."""
-        context = self._new_context()
-        if profile := self._profile_for(batch):
-            self._require(context.set_optimization_profile_async(profile, stream.handle), f"take profile {profile}")
-        self._set_batch(context, batch)
+    def bind(self, batch: int, canvas_hw: Size, addresses: Mapping[str, int], activations: int, stream: Any) -> Any:
+        """A new execution context for one batch size and canvas, which is never changed again: that is slow."""
+        context = self._new_context(batch, canvas_hw, stream)
         context.set_device_memory(activations, self.activation_bytes)
         for name, address in addresses.items():
             self._require(context.set_tensor_address(name, address), f"bind {name}")
         return context
+
+    def spec(self, name: str, shapes: Any) -> TensorSpec:
+        """`shapes` is an execution context, or the plan."""
+        dtype = np.dtype(self._trt.nptype(self._plan.get_tensor_dtype(name)))
+        return TensorSpec(tuple(shapes.get_tensor_shape(name))[1:], dtype)
 
     def enqueue(self, context: Any, stream: Any) -> None:
         if not context.execute_async_v3(stream.handle):
@@ -95,10 +105,11 @@ class Network:
         self._plan = None
         self._runtime = None
 
-    def _profile_for(self, batch: int) -> int:
-        """The first profile takes every batch. A later one is for a single size."""
-        for index in range(1, self._plan.num_optimization_profiles):
-            if self._plan.get_tensor_profile_shape("images", index)[1][0] == batch:
+    def _profile_for(self, shape: tuple[int, ...]) -> int:
+        """The last that takes this shape of `images`, since the narrower profiles come later."""
+        for index in range(self._plan.num_optimization_profiles - 1, 0, -1):
+            least, _, most = map(tuple, self._plan.get_tensor_profile_shape("images", index))
+            if all(low <= length <= high for low, length, high in zip(least, shape, most, strict=True)):
                 return index
         return 0
 
@@ -118,14 +129,6 @@ class Network:
 
     def _kernel_file(self) -> Path:
         return cache_dir() / "rtx-kernels" / str(self._plan.name).replace(":", "-")
-
-    def _spec(self, name: str, shapes: Any) -> TensorSpec:
-        dtype = np.dtype(self._trt.nptype(self._plan.get_tensor_dtype(name)))
-        return TensorSpec(tuple(shapes.get_tensor_shape(name))[1:], dtype)
-
-    def _set_batch(self, context: Any, batch: int) -> None:
-        for name, row in self.inputs.items():
-            self._require(context.set_input_shape(name, (batch, *row.shape)), f"set a batch of {batch}")
 
     def _require(self, succeeded: bool, action: str) -> None:
         if succeeded:

@@ -1,7 +1,7 @@
-"""One batch's place on the device: a stream, its buffers, and a CUDA graph for each of a few batch sizes.
+"""One batch's place on the device: a stream, its buffers, and a CUDA graph for each canvas and a few batch sizes.
 
 A graph runs the letterbox kernel, the network with its NMS, and the download of the boxes. It fixes shapes and
-addresses, and its execution context must stay as it was captured. So each size has a graph and a context, and a
+addresses, and its execution context must stay as it was captured. So each shape has a graph and a context, and a
 batch is filled up to the next size with blank images. One stream runs them all, so they share all memory.
 """
 
@@ -15,15 +15,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trtyolo.core.reporting import median, seconds
-from trtyolo.core.types import Array
+from trtyolo.core.types import Array, Size
 from trtyolo.detections import Detections
+from trtyolo.engine.backend import held_interruptions
 from trtyolo.errors import TrtyoloError
 from trtyolo.media.dlpack import Pixels
+from trtyolo.model.canvas import Canvases
 from trtyolo.model.description import Description
 from trtyolo.model.options import Batch
 from trtyolo.runtime.cuda.driver import CudaGraph, PrimaryContext, as_ours, device_seconds, new_stream, pycuda
 from trtyolo.runtime.cuda.kernel import LetterboxKernel
-from trtyolo.runtime.cuda.memory import BufferLayout, HostDeviceBuffer, aligned
+from trtyolo.runtime.cuda.memory import BufferLayout, HostDeviceBuffer, TensorSpec, aligned
 from trtyolo.runtime.cuda.network import Network
 from trtyolo.runtime.cuda.staging import DeviceInput, Staging
 from trtyolo.runtime.executor import Outcome, Settings
@@ -48,7 +50,7 @@ class _Outputs(dict[str, Array]):
 
 @dataclass
 class _Launch:
-    """All that belongs to one batch size. Its small outputs are packed, so a lone frame downloads only its own."""
+    """All that belongs to one batch size and canvas. Small outputs are packed: a lone frame downloads only its own."""
 
     size: int
     context: Any
@@ -74,7 +76,8 @@ class Device(NamedTuple):
 class CudaSlot:
     """Made, and freed by closing `cleanup`, with the device's context current."""
 
-    def __init__(self, device: Device, sizes: Sequence[int], cleanup: ExitStack) -> None:
+    def __init__(self, device: Device, sizes: Sequence[int], canvases: Canvases, cleanup: ExitStack) -> None:
+        """`canvases` are made ready now, and any other when a frame first needs it."""
         network, description = device.network, device.description
         self._device, self._context, self._network = device, device.context, network
         self._postprocess = partial(network.postprocess, description)
@@ -82,7 +85,7 @@ class CudaSlot:
         self._launches: list[_Launch] = []
         cleanup.callback(vars(self).clear)  # Last, since the stream must outlive what was queued on it.
         self._stream = new_stream()
-        self._staging = Staging(description.size_hw, description.preprocess, network.thresholds, sizes[-1])
+        self._staging = Staging(description.size_hw, description.letterbox, network.thresholds, sizes[-1])
         cleanup.callback(self._staging.free)
 
         large = {name: spec for name, spec in network.outputs.items() if name not in network.downloads}
@@ -98,14 +101,13 @@ class CudaSlot:
         self._fetched: Array = pycuda().pagelocked_empty(max([1, *(spec.nbytes for spec in large.values())]), np.uint8)
 
         cleanup.callback(self._close)
-        for size in sizes:
-            launch = self._warm_up(size, (), ())
-            launch.graph = self._capture(launch.enqueue)
-        self._by_count = [next(one for one in self._launches if one.size >= count) for count in range(sizes[-1] + 1)]
+        self._sizes, self._letterbox = sizes, description.letterbox
+        self._by_canvas = {canvas: self._prepare(canvas) for canvas in canvases}
+        self._only = self._by_canvas[canvases[0]] if len(description.sizes) == 1 else None
 
     def start(self, frames: Sequence[Pixels], settings: Sequence[Settings]) -> None:
         with self._context:
-            self._enqueue(frames, settings, self._by_count[len(frames)])
+            self._enqueue(frames, settings, (self._only or self._launches_for(frames[0]))[len(frames)])
 
     def finish(self) -> list[Outcome]:
         outcomes: list[Outcome] = []
@@ -120,7 +122,7 @@ class CudaSlot:
 
     def run(self, frame: Pixels, settings: Settings) -> Detections:
         with self._context:
-            self._enqueue((frame,), (settings,), launch := self._by_count[1])
+            self._enqueue((frame,), (settings,), launch := (self._only or self._launches_for(frame))[1])
             self._wait()
             return self._postprocess(settings.thresholds, self._letterboxes[0], launch.outputs[0])
 
@@ -131,7 +133,7 @@ class CudaSlot:
 
     def time_stages(self, frames: Sequence[Array], settings: Settings, repeats: int) -> dict[str, float]:
         """With the context current."""
-        each, launch, stream = [settings] * len(frames), self._by_count[len(frames)], self._stream
+        each, launch, stream = [settings] * len(frames), self._launches_for(frames[0])[len(frames)], self._stream
 
         def staging() -> float:
             taken = seconds(partial(self._staging.upload, frames, each, launch.size, stream))
@@ -153,34 +155,52 @@ class CudaSlot:
         }
         python = max(median(host, repeats) - times["staging"], 0)
         # A captured context must be left to its graph, so the steps get another.
-        self._warm_up(launch.size, frames, each)
+        self._warm_up(launch.size, self._letterboxes[0].input_hw, frames, each)
         for name, step in self._launch.steps.items():
             graph = self._capture(step)
             with closing(graph) if graph else nullcontext():
                 times[name] = median(partial(device_seconds, graph.launch if graph else step, stream), repeats)
         return times | {"python": python}
 
-    def _warm_up(self, size: int, frames: Sequence[Array], settings: Sequence[Settings]) -> _Launch:
+    def _launches_for(self, frame: Pixels) -> list[_Launch]:
+        if (canvas := self._letterbox(frame.shape[:2]).input_hw) not in self._by_canvas:
+            with held_interruptions():
+                self._by_canvas[canvas] = self._prepare(canvas)
+        return self._by_canvas[canvas]
+
+    def _prepare(self, canvas_hw: Size) -> list[_Launch]:
+        """The launch for each number of frames, from none up."""
+        launches = []
+        for size in self._sizes:
+            launches.append(launch := self._warm_up(size, canvas_hw, (), ()))
+            launch.graph = self._capture(launch.enqueue)
+        return [next(one for one in launches if one.size >= count) for count in range(self._sizes[-1] + 1)]
+
+    def _warm_up(self, size: int, canvas_hw: Size, frames: Sequence[Array], settings: Sequence[Settings]) -> _Launch:
         """TensorRT's first run does work that cannot be captured, and TensorRT-RTX compiles its kernels in it."""
-        self._launches.append(launch := self._bind(size))
+        self._launches.append(launch := self._bind(size, canvas_hw))
         self._enqueue(frames, settings, launch)
         self._wait()
         return launch
 
-    def _bind(self, size: int) -> _Launch:
+    def _bind(self, size: int, canvas_hw: Size) -> _Launch:
         results, activations = self._results, self._activations
         network, stream, layout = self._network, self._stream, BufferLayout(self._network.downloads, size)
-        context = network.bind(size, self._addresses | layout.addresses(results.address), activations, stream)
+        context = network.bind(
+            size, canvas_hw, self._addresses | layout.addresses(results.address), activations, stream
+        )
         sources, images, kernel = self._staging.sources_address, self._addresses["images"], self._device.kernel
         steps: dict[str, Callable[[], None]] = {
-            "letterbox": partial(kernel.enqueue, sources, images, size, stream),
+            "letterbox": partial(kernel.enqueue, sources, images, size, canvas_hw, stream),
             "engine": partial(network.enqueue, context, stream),
             "download": partial(pycuda().memcpy_dtoh_async, results.host[: layout.nbytes], results.address, stream),
         }
         tensors = layout.views(results.host).items()
         # The ellipsis keeps the row of a one-dimensional output a view, not a copy of its present value.
         rows = ({name: tensor[image, ...] for name, tensor in tensors} for image in range(size))
-        return _Launch(size, context, steps, [_Outputs(row, partial(self._fetch, i)) for i, row in enumerate(rows)])
+        specs = {name: network.spec(name, context) for name in network.outputs}
+        outputs = [_Outputs(row, partial(self._fetch, specs, image)) for image, row in enumerate(rows)]
+        return _Launch(size, context, steps, outputs)
 
     def _capture(self, enqueue: Callable[[], None]) -> CudaGraph | None:
         try:
@@ -210,8 +230,8 @@ class CudaSlot:
         self._busy = False
         self._staging.borrowed.clear()
 
-    def _fetch(self, image: int, name: str) -> Array:
-        spec = self._network.outputs[name]
+    def _fetch(self, specs: Mapping[str, TensorSpec], image: int, name: str) -> Array:
+        spec = specs[name]
         pinned = self._fetched[: spec.nbytes]
         pycuda().memcpy_dtoh_async(pinned, self._addresses[name] + image * spec.nbytes, self._stream)
         self._stream.synchronize()

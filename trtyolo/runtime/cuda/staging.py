@@ -6,7 +6,7 @@ the control block, so their buffer can grow without a new graph, and a frame tha
 where it lies: its whole upload is that address.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -15,7 +15,6 @@ import numpy as np
 from trtyolo.core.letterbox import Letterbox
 from trtyolo.core.types import Array, Size
 from trtyolo.media.dlpack import DeviceFrame, Pixels
-from trtyolo.model.preprocess import Preprocess
 from trtyolo.runtime.cuda.driver import new_stream, pycuda
 from trtyolo.runtime.cuda.kernel import WORD, pair_taps, pairs_of, reads_pairs, sampling, source_dtype
 from trtyolo.runtime.cuda.memory import BufferLayout, HostDeviceBuffer, TensorSpec, aligned
@@ -36,8 +35,11 @@ class Placement(NamedTuple):
 class Staging:
     """The caller makes the device's context current, and waits for one upload before starting the next."""
 
-    def __init__(self, size_hw: Size, preprocess: Preprocess, inputs: dict[str, TensorSpec], max_batch: int) -> None:
-        self._size_hw, self._preprocess = size_hw, preprocess
+    def __init__(
+        self, size_hw: Size, fit: Callable[[Size], Letterbox], inputs: dict[str, TensorSpec], max_batch: int
+    ) -> None:
+        """`fit` places a frame of any size on a canvas of up to `size_hw`."""
+        self._fit = fit
         self._upload = pycuda().memcpy_htod_async
         layout = BufferLayout(inputs, max_batch)
         source = source_dtype(size_hw)
@@ -91,7 +93,7 @@ class Staging:
         self._control.free()
 
     def _place(self, frames: Sequence[Pixels]) -> None:
-        self._letterboxes = [self._preprocess.fit(frame.shape[:2], self._size_hw) for frame in frames]
+        self._letterboxes = [self._fit(frame.shape[:2]) for frame in frames]
         self.placements = []
         pairs = list(zip(frames, self._letterboxes, strict=True))
         sizes = [0 if isinstance(frame, DeviceFrame) else _staged_bytes(letterbox) for frame, letterbox in pairs]
@@ -112,14 +114,18 @@ class Staging:
         else:
             pinned = np.ndarray((len(rows), *frame.shape[1:]), np.uint8, self._pixels.host, offset)
             pitch, column_step = pinned.strides[0], 3
-        self._sources[index] = (address + 2 * rgb, (pitch, column_step, -1 if rgb else 1), taps)
+        self._set_source(index, address + 2 * rgb, (pitch, column_step, -1 if rgb else 1), taps)
         self.placements.append(Placement(rgb, _as_slice(rows), pinned, address))
 
     def _place_borrowed(self, index: int, frame: DeviceFrame, letterbox: Letterbox) -> None:
-        self._sources[index] = (frame.address, frame.strides, sampling(letterbox, every_row=True).taps)
+        self._set_source(index, frame.address, frame.strides, sampling(letterbox, every_row=True).taps)
         offset = index * self._sources.itemsize
         pointer = np.ndarray(1, np.uint64, self._control.host, self._sources_offset + offset)
         self.placements.append(Placement(False, slice(0), pointer, self.sources_address + offset))
+
+    def _set_source(self, index: int, blue: int, steps: tuple[int, ...], taps: Array) -> None:
+        source = self._sources[index]
+        source["blue"], source["steps"], source["taps"][: len(taps)] = blue, steps, taps
 
     def _reserve(self, nbytes: int) -> None:
         if nbytes > (capacity := len(self._pixels.host)):
