@@ -159,7 +159,8 @@ class GraphOptions(ExportOptions):
             return []
         if not (named := list(self.fit) if isinstance(self.fit, list | tuple | set) else [self.fit]):
             raise TrtyoloError("fit is empty. Give a ratio such as 16:9, a source to measure, or any.")
-        if any(isinstance(one, Real) and (type(one) is not int or len(named) > 1) for one in named):  # One is a camera.
+        numbers = [one for one in named if isinstance(one, int | float)]
+        if numbers and (len(named) > 1 or type(numbers[0]) is not int):  # A lone whole number is a camera.
             raise TrtyoloError(f"fit is {self.fit!r}. Give width:height as text, such as '16:9'.")
         return named
 

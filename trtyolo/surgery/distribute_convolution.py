@@ -30,7 +30,7 @@ def distribute_convolution(ops: Ops, concat: Node) -> bool:
         terms = []
         for index, columns in enumerate(np.split(weights.values, starts, axis=1)):
             last = [Value(ops, one) for one in bias if index == len(parts) - 1]
-            term = convolve_like(ops, convolution, index, Value(ops, sources[index]), columns.copy(), *last)
+            term = convolve_like(ops, convolution, f"term{index}", Value(ops, sources[index]), columns.copy(), *last)
             terms.append(term if sources[index] is parts[index] else _upsampled(term, parts[index]))
         return sum(terms[1:], terms[0]).tensor
 

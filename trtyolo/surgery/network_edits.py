@@ -31,7 +31,7 @@ def is_plain_convolution(node: Node) -> bool:
     return node.op == "Conv" and node.attrs.get("group", 1) == 1 and is_grid(node.outputs[0])
 
 
-def convolve_like(ops: Ops, convolution: Node, part: object, *inputs: Value | Array) -> Value:
+def convolve_like(ops: Ops, convolution: Node, part: str, *inputs: Value | Array) -> Value:
     """Its name starts with the original's, so that a pattern for that finds it."""
     result = ops("Conv", *inputs, **convolution.attrs)
     result.tensor.inputs[0].name = f"{convolution.name or convolution.outputs[0].name}/{part}"

@@ -42,7 +42,7 @@ def split_convolution(ops: Ops, convolution: Node) -> bool:
     results = []
     for index, (channels, _) in enumerate(parts):
         own = [_rows(ops, tensor, channels) for tensor in parameters]
-        result = convolve_like(ops, convolution, index, Value(ops, source), *own)
+        result = convolve_like(ops, convolution, f"part{index}", Value(ops, source), *own)
         made = {convolution.outputs[0].name: result}
         for node in activation:
             inputs = [made.get(tensor.name) or Value(ops, tensor) for tensor in node.inputs]
