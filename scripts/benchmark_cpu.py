@@ -1,10 +1,13 @@
 """trtyolo against Ultralytics on a CPU, on the same ONNX file, taking turns in one run.
 
-    python scripts/benchmark_cpu.py yolov8n.onnx IMAGE_FOLDER [PYTHON_WITH_ULTRALYTICS]
+    python scripts/benchmark_cpu.py yolov8n.onnx IMAGE_FOLDER_OR_VIDEO [--peer PYTHON_WITH_ULTRALYTICS]
+                                    [--fit 16:9 [--fitted-export yolov8n-384x640.onnx]]
 
-Each runs in a process of its own, so that start-up and memory are its alone.
+Each runs in a process of its own, so that start-up and memory are its alone. A photo is timed from memory to its
+boxes. A video is timed whole, decoding included.
 """
 
+import argparse
 import json
 import os
 import resource
@@ -12,47 +15,52 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-STARTS, ROUNDS, IMAGES = 3, 4, 20
+STARTS, ROUNDS, IMAGES = 3, 3, 20
 
 
-def open_detector(name: str, model: str) -> Callable[[Any], int]:
+def open_detector(name: str, model: str, fit: str) -> Callable[[Any], Iterator[int]]:
+    """Gives the number of boxes in each frame of a source."""
     if name == "trtyolo":
         from trtyolo import Detector
 
-        detect = Detector(model, "cpu")
-        return lambda image: len(detect(image))
+        detect = Detector(model, "cpu", fit=fit or None)
+        return lambda source: map(len, detect.stream(source) if isinstance(source, str) else [detect(source)])
     from ultralytics import YOLO
 
-    peer = YOLO(model)
-    return lambda image: len(peer.predict(image, rect=False, device="cpu", verbose=False)[0].boxes)
+    peer, options = YOLO(model), {"stream": True, "rect": False, "device": "cpu", "verbose": False}
+    return lambda source: (len(found.boxes) for found in peer.predict(source, **options))
 
 
-def serve(name: str, model: str, folder: str) -> None:
-    """Reports the first result, then one timed pass over the images for each line read."""
+def serve(name: str, model: str, fit: str, source: str) -> None:
+    """Reports the first result, then one timed pass over the source for each line read."""
     replies, sys.stdout = sys.stdout, sys.stderr
-    files = sorted(map(str, Path(folder).glob("*.jpg")))[:IMAGES]
-    detect = open_detector(name, model)
-    print(detect(files[0]), file=replies, flush=True)
+    files = sorted(map(str, Path(source).glob("*.jpg")))[:IMAGES]
+    detect = open_detector(name, model, fit)
+    first = detect(files[0] if files else source)
+    print(next(first), file=replies, flush=True)
+    del first
     import cv2
 
-    images = [cv2.imread(file) for file in files]
+    parts = [cv2.imread(file) for file in files] or [source]
     for _ in sys.stdin:
         seconds, boxes = [], 0
-        for image in images:
+        for part in parts:
             start = time.perf_counter()
-            boxes += detect(image)
-            seconds.append(time.perf_counter() - start)
+            counts = list(detect(part))
+            seconds.append((time.perf_counter() - start) / len(counts))
+            boxes += sum(counts)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         print(json.dumps([seconds, boxes, peak]), file=replies, flush=True)
 
 
-def main(model: str, folder: str, peer_python: str = sys.executable) -> None:
-    pythons = {"trtyolo": sys.executable, "Ultralytics": peer_python}
-    figures: dict[str, dict[str, list[float]]] = {name: {} for name in pythons}
+def main(model: str, source: str, peer: str, fit: str, fitted_export: str | None) -> None:
+    sides = {"trtyolo": (sys.executable, model), "Ultralytics": (peer, model)}
+    sides |= {"its fitted export": (peer, fitted_export)} if fitted_export else {}
+    figures: dict[str, dict[str, list[float]]] = {name: {} for name in sides}
     offline = os.environ | {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "0", "YOLO_VERBOSE": "0"}
     offline["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -61,12 +69,13 @@ def main(model: str, folder: str, peer_python: str = sys.executable) -> None:
 
     for _ in range(STARTS):
         workers: dict[str, Any] = {}
-        for name, python in pythons.items():
-            start, command = time.perf_counter(), [python, __file__, "--serve", name, model, folder]
+        for name, (python, file) in sides.items():
+            start, command = time.perf_counter(), [python, __file__, "--serve", name, file, fit, source]
             workers[name] = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=offline)
             if not workers[name].stdout.readline():
                 sys.exit(f"{name} did not start.")
             note(name, "first result (s)", time.perf_counter() - start)
+            time.sleep(0.3)
         for _ in range(ROUNDS):
             for name, worker in workers.items():
                 time.sleep(0.3)  # The other's threads spin for a while after its last frame.
@@ -78,13 +87,22 @@ def main(model: str, folder: str, peer_python: str = sys.executable) -> None:
         for worker in workers.values():
             worker.communicate()
 
-    print(f"{'median':20}{'trtyolo':>12}{'Ultralytics':>12}{'ratio':>8}")
+    print(f"{'median':20}{'trtyolo':>12}", *(f"{name:>18}{'ratio':>8}" for name in list(sides)[1:]))
     for what in figures["trtyolo"]:
-        ours, theirs = (statistics.median(figures[name][what]) for name in pythons)
-        print(f"{what:20}{ours:12.2f}{theirs:12.2f}{theirs / ours:8.2f}")
+        ours, *others = (statistics.median(figures[name][what]) for name in sides)
+        print(f"{what:20}{ours:12.2f}", *(f"{theirs:18.2f}{theirs / ours:8.2f}" for theirs in others))
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 3:
-        sys.exit(__doc__)
-    serve(*sys.argv[2:]) if sys.argv[1] == "--serve" else main(*sys.argv[1:])
+    if sys.argv[1:2] == ["--serve"]:
+        sys.exit(serve(*sys.argv[2:]))
+    parser = argparse.ArgumentParser(usage=__doc__)
+    for word, default in {
+        "model": None,
+        "source": None,
+        "--peer": sys.executable,
+        "--fit": "",
+        "--fitted-export": None,
+    }.items():
+        parser.add_argument(word, default=default)
+    main(**vars(parser.parse_args()))

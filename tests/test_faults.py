@@ -148,7 +148,7 @@ def test_a_kill_leaves_earlier_output_and_no_cache_entry(request, inputs, out, m
         (lambda text: bytes(len(text)), "is damaged"),
         (lambda text: b"\xff" + text, "is not UTF-8"),
         (lambda text: text.replace(b'"size_hw"', b'"size_hv"'), "is damaged .*size_hw"),
-        (lambda text: text.replace(b'"format": 2', b'"format": 9'), "is in format 9"),
+        (lambda text: text.replace(b'"format": 3', b'"format": 9'), "is in format 9"),
     ],
     ids=["empty", "cut short", "zeroed", "not text", "a field lost", "newer"],
 )

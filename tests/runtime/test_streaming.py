@@ -258,7 +258,7 @@ def test_a_forked_child_gets_errors_and_the_parent_exits_in_silence_with_work_un
 
 
 CLOSED_BY_A_SIGNAL = """
-import signal, numpy, trtyolo, trtyolo.demo
+import signal, threading, numpy, trtyolo, trtyolo.demo
 detect = trtyolo.Detector(trtyolo.demo.MODEL, "cpu")
 signal.signal(signal.SIGUSR1, lambda *_: detect.close())
 
@@ -267,7 +267,7 @@ class Interrupting(list):
         detect.executor._running.release()
         signal.raise_signal(signal.SIGUSR1)
 
-detect.executor._running.acquire()  # So that the future is still pending below.
+detect.executor._running = threading.Semaphore(0)  # So that the future is still pending below.
 later = detect.submit(numpy.zeros((9, 9, 3), "u1"))
 later._done_callbacks = Interrupting()
 later.add_done_callback(print)
@@ -290,6 +290,7 @@ def test_submitting_inside_an_event_loop_never_waits_for_the_network_or_a_file(d
 
     async def crowded():
         buffer, futures = np.empty_like(picture(0)), []
+        detect.executor._running = threading.Lock()
         with detect.executor._running:  # No batch can end, so a submit that waited for one would never return.
             for index in range(15):
                 buffer[...] = picture(index % 5)

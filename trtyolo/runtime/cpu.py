@@ -4,7 +4,9 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from functools import partial
+from math import prod
 from typing import Any, NoReturn
 
 import numpy as np
@@ -21,6 +23,9 @@ from trtyolo.model.description import Description
 from trtyolo.model.onnx_file import cpu_session
 from trtyolo.runtime.executor import Outcome, Settings, postprocess, unwrap
 
+_MOST_SIDE_BY_SIDE = 1280 * 1280
+"""Pixels. A small run leaves cores idle between layers, which a second fills. A large one would only double memory."""
+
 # A session's destructor joins its threads, and so would hang in a forked child, which has none of them.
 _sessions: weakref.WeakSet[Any] = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):
@@ -36,21 +41,30 @@ def graph_inputs(description: Description, frames: Sequence[Array], settings: Se
 
 
 class CpuSlot:
-    """The network runs in `finish`, so that the thread which started a batch can go on to read the next frame."""
+    """A batch that is started runs on a thread of its own, so the next frame is read and started meanwhile."""
 
     def __init__(self, description: Description, infer: Callable[[dict[str, Array]], dict[str, Array]]) -> None:
         self._description, self._infer = description, infer
 
-    def start(self, frames: Sequence[Pixels], settings: Sequence[Settings]) -> None:
-        self.feed = graph_inputs(self._description, [np.asarray(frame) for frame in frames], settings)
+    def prepare(self, frames: Sequence[Pixels], settings: Sequence[Settings]) -> dict[str, Array]:
         self._images = [(frame.shape[:2], one.thresholds) for frame, one in zip(frames, settings, strict=True)]
+        return graph_inputs(self._description, [np.asarray(frame) for frame in frames], settings)
+
+    def start(self, frames: Sequence[Pixels], settings: Sequence[Settings]) -> None:
+        feed, self._results = self.prepare(frames, settings), Future[dict[str, Array]]()
+        threading.Thread(target=self._work, args=(feed, self._results), name="trtyolo-network", daemon=False).start()
 
     def finish(self) -> list[Outcome]:
-        return self.postprocess(self._infer(self.feed))
+        return self.postprocess(self._results.result())
 
     def run(self, frame: Pixels, settings: Settings) -> Detections:
-        self.start([frame], [settings])
-        return unwrap(self.finish()[0])
+        return unwrap(self.postprocess(self._infer(self.prepare([frame], [settings])))[0])
+
+    def _work(self, feed: dict[str, Array], results: Future[dict[str, Array]]) -> None:
+        try:
+            results.set_result(self._infer(feed))
+        except BaseException as error:
+            results.set_exception(error)
 
     def postprocess(self, results: dict[str, Array]) -> list[Outcome]:
         description = self._description
@@ -78,8 +92,8 @@ class CpuExecutor:
         self._outputs = [output.name for output in model.graph.output]
         self._session = cpu_session(model, label)
         _sessions.add(self._session)
-        # One run already uses every core, and a second beside it would double the memory.
-        self._running = threading.Lock()
+        pixels = description.batch.largest * prod(description.sizes[-1])
+        self._running = threading.Semaphore(2 if pixels <= _MOST_SIDE_BY_SIDE else 1)
         self.slots = [CpuSlot(description, self._infer) for _ in range(slots)]
 
     def borrow(self, array: Any, gpu: int) -> NoReturn:
@@ -90,8 +104,8 @@ class CpuExecutor:
 
     def time_stages(self, frames: Sequence[Array], settings: Settings, repeats: int) -> dict[str, float]:
         slot = CpuSlot(self.description, self._infer)
-        (letterbox := partial(slot.start, frames, [settings] * len(frames)))()
-        engine = partial(self._infer, slot.feed)
+        letterbox = partial(slot.prepare, frames, [settings] * len(frames))
+        engine = partial(self._infer, letterbox())
         stages: dict[str, Callable[[], object]] = {"letterbox": letterbox, "engine": engine}
         stages["python"] = partial(slot.postprocess, engine())
         return {name: median(partial(seconds, stage), repeats) for name, stage in stages.items()}

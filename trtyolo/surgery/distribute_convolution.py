@@ -23,18 +23,28 @@ def distribute_convolution(ops: Ops, concat: Node) -> bool:
     if not all(makers) or not any(node and (node.op == "MaxPool" or _upsamples(node)) for node in makers):
         return False
     sources = [node.inputs[0] if node and _upsamples(node) else part for node, part in zip(makers, parts, strict=True)]
+    biased = max((index for index, part in enumerate(parts) if sources[index] is part), default=None)
+    if biased is None or not readers:
+        return False
     starts = np.cumsum([part.shape[1] for part in parts])[:-1]
+    weights = [np.split(reader.inputs[1].values, starts, axis=1) for reader in readers]
 
-    def distributed(convolution: Node) -> Tensor:
-        _, weights, *bias = convolution.inputs
-        terms = []
-        for index, columns in enumerate(np.split(weights.values, starts, axis=1)):
-            last = [Value(ops, one) for one in bias if index == len(parts) - 1]
-            term = convolve_like(ops, convolution, f"term{index}", Value(ops, sources[index]), columns.copy(), *last)
-            terms.append(term if sources[index] is parts[index] else _upsampled(term, parts[index]))
-        return sum(terms[1:], terms[0]).tensor
+    def terms(index: int) -> list[Value]:
+        """One part's share of each reader's result. Ahead of an upsampling, one convolution serves them all."""
+        source, name = Value(ops, sources[index]), f"term{index}"
+        columns = [own[index].copy() for own in weights]
+        if sources[index] is parts[index]:
+            biases = [[Value(ops, one) for one in reader.inputs[2:] if index == biased] for reader in readers]
+            return [
+                convolve_like(ops, reader, name, source, own, *bias)
+                for reader, own, bias in zip(readers, columns, biases, strict=True)
+            ]
+        small = convolve_like(ops, readers[0], name, source, np.concatenate(columns))
+        shares = small.split(*map(len, columns), axis=1) if len(readers) > 1 else [small]
+        return [_upsampled(share, parts[index]) for share in shares]
 
-    replace_tensors(ops.graph, sources, [node.outputs[0] for node in readers], list(map(distributed, readers)))
+    sums = [sum(row[1:], row[0]).tensor for row in zip(*map(terms, range(len(parts))), strict=True)]
+    replace_tensors(ops.graph, sources, [node.outputs[0] for node in readers], sums)
     return True
 
 
