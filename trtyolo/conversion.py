@@ -118,12 +118,12 @@ def build_and_probe(
 
 def _refuse_changes(description: Description, label: str, precisions: list[Precision], options: Options) -> None:
     settled, given = description.options().given(), options.given(GraphOptions)
-    settled |= {"lighten": bool(description.lightened)}
     if options.fits and description.canvases:
         sizes = max(description.size_hw), description.head.step
         given["fit"] = canvases_for(measure_shapes(options.fits), *sizes, description.preprocess)
         settled["fit"] = description.canvases
-    changed = [name for name, value in given.items() if str(value) != str(settled.get(name))]
+    changed = ["lighten"] if given.pop("lighten", True) is False and description.lightened else []
+    changed += [name for name, value in given.items() if value is not False and str(value) != str(settled.get(name))]
     if changed or (description.precision != "fp32" and set(precisions) - {description.precision}):
         raise TrtyoloError(
             f"{label} is already converted ({description.precision}), so its {next(iter(changed), 'precision')} "

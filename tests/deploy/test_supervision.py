@@ -85,3 +85,12 @@ def test_without_supervision_the_error_says_how_to_get_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "supervision", None)
     with pytest.raises(TrtyoloError, match="pip install supervision"):
         one().to_supervision()
+
+
+def test_the_slicer_finds_what_was_drawn_across_a_picture_larger_than_the_input():
+    tiles = [scene(seed, (320, 320), count=5) for seed in range(4)]
+    with Detector(MODEL, "cpu", size=640) as detect:
+        slicer = sv.InferenceSlicer(lambda tile: detect(tile).to_supervision(), slice_wh=640, overlap_wh=320)
+        found = slicer(np.hstack([np.vstack([tile.image] * 2) for tile in tiles]))
+    drawn = np.vstack([tile.xyxy + np.array([320 * index, 0] * 2) for index, tile in enumerate(tiles)])
+    assert (sv.box_iou_batch(np.float32(drawn), found.xyxy).max(axis=1) > 0.8).mean() >= 0.9
