@@ -21,7 +21,7 @@ from trtyolo.model.canvas import canvases_for, enclosing
 from trtyolo.model.description import Description
 from trtyolo.model.head import Head
 from trtyolo.model.onnx_file import class_names, cpu_session, describe, exported_size, metadata
-from trtyolo.model.options import MAX_BATCH, MAX_SIDE, Batch, ExportOptions, GraphOptions
+from trtyolo.model.options import MAX_BATCH, MAX_SIDE, MAX_TOP_K, Batch, ExportOptions, GraphOptions
 from trtyolo.model.preprocess import Preprocess
 from trtyolo.model.thresholds import MAX_DET
 from trtyolo.surgery.graph import Graph, Node, UnknownGraph, constant, subgraph, to_model
@@ -29,6 +29,7 @@ from trtyolo.surgery.normalize import normalize
 from trtyolo.surgery.rewrites import run_rewrites
 from trtyolo.surgery.state import Surgery
 
+_CANDIDATES_AN_OBJECT = 10
 _KEPT_METADATA = ("author", "license", "description")
 
 
@@ -72,6 +73,8 @@ class Export:
             unfitted, size_hw, largest = (max(size_hw), max(size_hw)), enclosing(canvases), canvases[-1]
         max_det = int(options.max_det or default_max_det(unfitted))
         usual_k = max(max_det, MAX_DET) if head.nms_free else default_top_k(unfitted, prod(largest) / prod(unfitted))
+        if options.baked and not head.nms_free:  # Such an engine is for a host that cannot finish a flagged image.
+            usual_k = min(max(usual_k, ceil(max_det * _CANDIDATES_AN_OBJECT / 128) * 128), MAX_TOP_K)
         return Description(
             head=head,
             class_names=self.class_names,
