@@ -18,8 +18,9 @@ from trtyolo.demo.scenes import scene
 from trtyolo.golden import decode_yolo_output
 from trtyolo.model.onnx_file import cpu_session
 from trtyolo.model.options import Options
+from trtyolo.precision.network import Simulation
 from trtyolo.surgery import split_convolution
-from trtyolo.surgery.graph import OPSET, to_model, widened
+from trtyolo.surgery.graph import OPSET, to_model
 from trtyolo.surgery.grouped_top_k import top_in_groups
 from trtyolo.surgery.ops import Ops
 
@@ -152,10 +153,8 @@ def test_int8_is_lightened_after_calibration_and_so_keeps_its_numbers(tmp_path):
     (light, description), (plain, _) = (convert(MODEL, tmp_path, lighten=one, **options) for one in (True, False))
     assert "split_convolution" in description.lightened
     feed = {"images": description.images_input([IMAGE])}
-    found, wanted = (
-        cpu_session(widened(model), optimize=False).run(["raw_scores"], feed)[0] for model in (light, plain)
-    )
-    assert np.abs(found - wanted).mean() < 0.001 * wanted.std()
+    found, wanted = (Simulation(model, "m", round_fp16=True).run(feed)["raw_scores"] for model in (light, plain))
+    np.testing.assert_allclose(found, wanted, atol=0.01)
 
 
 def test_a_lightened_model_can_still_be_calibrated(tmp_path):

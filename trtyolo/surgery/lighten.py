@@ -24,6 +24,8 @@ NetworkRewrite: TypeAlias = Callable[[Ops, Node], bool]
 
 NETWORK_REWRITES: list[NetworkRewrite] = [fold_residual, rejoin_parts, split_convolution, distribute_convolution]
 """The first two take skips out of the third's way."""
+_SAME_SUMS: list[NetworkRewrite] = [rejoin_parts, split_convolution]
+"""These add the same numbers in the same order. Quantizing would magnify the others' different rounding."""
 
 
 def lighten(model: onnx.ModelProto, description: Description) -> tuple[onnx.ModelProto, Description]:
@@ -33,8 +35,9 @@ def lighten(model: onnx.ModelProto, description: Description) -> tuple[onnx.Mode
     for name, tensor in ops.graph.tensors().items():
         if name in shaped and tensor.inputs and name not in outputs:  # The rewrites leave alone what has no shape.
             tensor.shape, tensor.dtype = shaped[name].shape, shaped[name].dtype
+    rewrites = _SAME_SUMS if any(node.op == "DequantizeLinear" for node in ops.graph.nodes) else NETWORK_REWRITES
     try:
-        applied = [rewrite.__name__ for rewrite in NETWORK_REWRITES if _apply(rewrite, ops)]
+        applied = [rewrite.__name__ for rewrite in rewrites if _apply(rewrite, ops)]
     except TrtyoloError as error:
         logging.getLogger("trtyolo").warning("Keeping the export's own layers. %s", str(error))
         applied = []
