@@ -1,10 +1,11 @@
 """A full disk, a kill and damaged files: each gives a clear error, and leaves earlier output as it was."""
 
+import json
 import signal
 import subprocess
 import sys
 from concurrent.futures import wait
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from threading import Event
 
@@ -18,7 +19,8 @@ from tests.videos import picture, write_video
 from trtyolo import TrtyoloError
 from trtyolo.cli import run
 from trtyolo.demo import MODEL
-from trtyolo.media.video import Video, video_writer
+from trtyolo.media.recording import Recording
+from trtyolo.media.video import Video
 from trtyolo.runtime.futures import DetectionFuture, ResultThread
 
 resource = pytest.importorskip("resource", reason="needs POSIX")
@@ -91,17 +93,21 @@ def test_a_full_disk_is_an_error_that_keeps_earlier_output(request, inputs, out,
     assert contents(out) == earlier
 
 
-def test_a_video_that_lacks_room_for_its_last_byte_is_not_kept(out):
+def test_a_disk_that_fills_on_the_way_leaves_whole_lines_and_video_that_plays(inputs, out, capsys):
+    clip = write_video(out.parent / "clip.mp4", 8)
+    with room_for(1000):
+        assert run(["predict", str(inputs / "converted.onnx"), str(clip), "--json", "o.jsonl"]) == 2
+    assert [json.loads(line)["frame"] for line in Path("o.jsonl").read_text().splitlines()] == [0, 1, 2]
+
     def record():
-        with video_writer("v.mp4", 25) as write:
-            for index in range(3):
-                write(picture(index))
+        with closing(Recording("v.mp4", 2)) as recording:
+            for index in range(8):
+                recording.write(picture(index), index / 2)
 
     record()
-    earlier = contents(out)
-    with room_for(len(earlier["v.mp4"]) - 1), pytest.raises(TrtyoloError, match="disk has room"):
+    with room_for(Path("v.mp4").stat().st_size * 2 // 3), pytest.raises(TrtyoloError, match=r"Cannot write v\.mp4"):
         record()
-    assert contents(out) == earlier
+    assert 2 <= len(list(Video("v.mp4"))) < 8 and sorted(contents(out)) == ["o.jsonl", "v.mp4"]
 
 
 KILLED = """

@@ -1,12 +1,17 @@
 """Small videos, and a server that sends them, for the tests of streams."""
 
+import shutil
+import subprocess
 import threading
 from contextlib import contextmanager, suppress
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import cv2
+import numpy as np
+import pytest
 
+from tests.conftest import ROOT
 from trtyolo.demo.scenes import scene
 
 CODECS = {".avi": "FFV1", ".mkv": "FFV1", ".mp4": "mp4v", ".ts": "mp4v"}
@@ -35,9 +40,40 @@ def read_video(path):
     return images
 
 
+def program(name):
+    """`ffmpeg`, `ffprobe` or `mediamtx`."""
+    if not (path := shutil.which(name, path=ROOT / ".venv/media/bin") or shutil.which(name)):
+        pytest.skip(f"needs {name}, which .ci/run installs from conda-forge")
+    return path
+
+
+def ffmpeg(*arguments, data=None):
+    """Its output. Text is split into words, and paths are not."""
+    words = [word for one in arguments for word in (one.split() if isinstance(one, str) else [one])]
+    run = subprocess.run([program("ffmpeg"), "-v", "error", "-y", *words], input=data or b"", capture_output=True)
+    assert run.returncode == 0, run.stderr.decode()
+    return run.stdout
+
+
+def encode(path, images, options="-c:v libx264 -pix_fmt yuv420p -crf 8", fps=25):
+    height, width = images[0].shape[:2]
+    source = f"-f rawvideo -pix_fmt bgr24 -s {width}x{height} -r {fps} -i -"
+    ffmpeg(source, options, path, data=np.stack(images).tobytes())
+    return path
+
+
+def frame_times(path):
+    """As ffprobe decodes them."""
+    command = [program("ffprobe"), "-v", "quiet", "-show_entries", "frame=pts_time", "-of", "default=nw=1:nk=1", path]
+    return [float(line) for line in subprocess.run(command, capture_output=True).stdout.split()]
+
+
 @contextmanager
-def serving(content, name="video.mjpeg", stall=False):
-    """A URL on loopback with a password in it. With `stall`, the connection stays open after `content`."""
+def serving(content, name="video.mjpeg", stall=False, length=True, sent=1):
+    """A URL on loopback with a password in it. With `stall`, the connection stays open after `content`.
+
+    Without a `length`, or with `stall`, it is a live stream. It hangs up once it has `sent` that share.
+    """
     over = threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
@@ -45,11 +81,11 @@ def serving(content, name="video.mjpeg", stall=False):
             if not self.path.endswith(name):
                 return self.send_error(404)
             self.send_response(200)
-            if not stall:
+            if length and not stall:
                 self.send_header("Content-Length", len(content))
             self.end_headers()
             with suppress(ConnectionError):
-                self.wfile.write(content)
+                self.wfile.write(content[: round(sent * len(content))])
             if stall:
                 over.wait()
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from trtyolo import golden
 from trtyolo.detections import Detections
-from trtyolo.errors import ParityError, TrtyoloError
+from trtyolo.errors import Disconnected, ParityError, TrtyoloError
 
 if TYPE_CHECKING:
     from trtyolo.conversion import convert
@@ -14,7 +14,17 @@ if TYPE_CHECKING:
     from trtyolo.parity.verify import verify
     from trtyolo.workflows.build import build
 
-__all__ = ["Detections", "Detector", "ParityError", "TrtyoloError", "build", "convert", "golden", "verify"]
+__all__ = [
+    "Detections",
+    "Detector",
+    "Disconnected",
+    "ParityError",
+    "TrtyoloError",
+    "build",
+    "convert",
+    "golden",
+    "verify",
+]
 
 # ONNX Runtime otherwise reports to its makers, with a lasting device identifier. It reads this as it loads.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

@@ -33,17 +33,19 @@ class Detections:
     """What `mask` is made from."""
     host_finished: bool = False
     """The graph could not prove its NMS exact for this image, so the golden decoder finished it."""
+    track_id: Array | None = None
+    """[N] int32, from a stream that tracks. -1 until an object has been seen in two frames."""
 
     def __post_init__(self) -> None:
         count = self.confidence.size
         fits = self.xyxy.shape == (count, 4) and self.confidence.shape == self.class_id.shape == (count,)
-        if not fits or self.keypoints is not None or self.xywhr is not None or self.masks is not None:
+        if not (fits and self.masks is None and self.keypoints is self.xywhr is self.track_id is None):
             self._check_columns(count)
 
     def _check_columns(self, count: int) -> None:
         points = self.keypoints.shape[1:2] if self.keypoints is not None else ()
         rows = {"xyxy": (4,), "confidence": (), "class_id": (), "keypoints": (*points, 3), "xywhr": (5,), "masks": (4,)}
-        for name, row in rows.items():
+        for name, row in (rows | {"track_id": ()}).items():
             column = getattr(self, name)
             if column is not None and (shape := getattr(column, "windows", column).shape) != (count, *row):
                 raise TrtyoloError(f"{name} has shape {shape}, and {count} detections need {(count, *row)}.")
@@ -61,6 +63,7 @@ class Detections:
             keypoints=None if self.keypoints is None else self.keypoints[rows],
             xywhr=None if self.xywhr is None else self.xywhr[rows],
             masks=None if self.masks is None else self.masks[rows],
+            track_id=None if self.track_id is None else self.track_id[rows],
         )
 
     @property
@@ -84,7 +87,7 @@ class Detections:
         if self.keypoints is not None:
             data |= {"keypoints_xy": self.keypoints[..., :2], "keypoints_confidence": self.keypoints[..., 2]}
         return supervision.Detections(
-            xyxy=self.xyxy, mask=self.mask, confidence=self.confidence, class_id=self.class_id, data=data
+            self.xyxy, self.mask, self.confidence, self.class_id, tracker_id=self.track_id, data=data
         )
 
 

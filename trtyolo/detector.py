@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from functools import cache, lru_cache, partial
-from typing import Any, overload
+from typing import Any, Literal, TypeAlias, overload
 
 import numpy as np
 
@@ -14,18 +14,23 @@ from trtyolo.core.gpu import choose_device, describe_device
 from trtyolo.core.reporting import Progress, silent
 from trtyolo.core.types import PATH_TYPES, PathLike
 from trtyolo.detections import Detections
-from trtyolo.errors import TrtyoloError, check_count
+from trtyolo.errors import TrtyoloError, check_choice, check_count
 from trtyolo.media.dlpack import DeviceFrame
 from trtyolo.media.frames import read_frames
 from trtyolo.media.images import Picture, is_one_picture
 from trtyolo.media.sources import is_collection, is_video
+from trtyolo.media.yuv import Nvdec
 from trtyolo.model.options import DetectorOptions, Precision
 from trtyolo.model.thresholds import Classes, class_ids
 from trtyolo.opening import open_executor
+from trtyolo.runtime.cuda.driver import on_device
 from trtyolo.runtime.executor import Settings
 from trtyolo.runtime.futures import DetectionFuture, ResultThread, in_event_loop
 from trtyolo.runtime.scheduler import Scheduler
 from trtyolo.runtime.streaming import Reader, Stream
+from trtyolo.runtime.tracking import Tracking
+
+Decoder: TypeAlias = Literal["cpu", "nvdec"]
 
 
 class Detector:
@@ -49,6 +54,7 @@ class Detector:
         gpu, chosen = choose_device(device), DetectorOptions.of(options)
         self.executor = open_executor(model, gpu, precision, chosen, slots, progress)
         self.description, self.device = self.executor.description, "cpu" if gpu is None else f"cuda:{gpu}"
+        self._gpu = gpu
         self._scheduler, self._results = Scheduler(self.executor), ResultThread()
         weakref.finalize(self, self._scheduler.close)
         self._readers: set[weakref.ref[Reader]] = set()
@@ -78,7 +84,7 @@ class Detector:
                 if isinstance(read, TrtyoloError):
                     raise read
                 frame, borrowed = read
-                requests.append(scheduler.add(frame.image, settings, borrowed=borrowed, more_follow=True))
+                requests.append(scheduler.add(frame.pixels, settings, borrowed=borrowed, more_follow=True))
         return [scheduler.result(request) for request in requests]
 
     def submit(self, image: Picture, **thresholds: Any) -> DetectionFuture:
@@ -101,25 +107,42 @@ class Detector:
         live: bool | None = None,
         reuses_buffers: bool = True,
         on_error: Callable[[TrtyoloError], object] | None = None,
+        reconnect: bool = True,
+        track: bool = False,
+        decoder: Decoder = "cpu",
         **thresholds: Any,
     ) -> Stream:
         """The result for each frame, in order. `.with_frames()` gives each with its picture and its origin.
 
         Args:
             source: A picture, a folder, a glob, a video file, a camera's index, a stream's URL, or any iterable
-                of those. It is read ahead, on a thread of its own.
+                of those. It is read ahead, on a thread of its own. Files come in order, and cameras side by side.
             live: Whether to drop frames that go stale while the caller is busy. By default only cameras and
                 streams with no known length do. The stream's `dropped` counts them.
             reuses_buffers: False promises that the iterable never overwrites an array that it has yielded, which
                 saves copies of host frames and lets GPU frames overlap.
             on_error: Is given the error for each file or frame that fails, and the stream goes on. Without it,
-                the first is raised in its place in the order.
+                the first is raised in its place in the order. A camera that drops is a `Disconnected`, which is
+                logged if there is no `on_error`.
+            reconnect: False makes a camera that drops an error like any other, and leaves it closed.
+            track: Gives each result a `track_id`, by a tracker for each source.
+            decoder: "nvdec" decodes video on the Detector's GPU, and keeps its frames there.
         """
         settings = self.settings(**thresholds)
         self._scheduler.require_open()
-        reader = Reader(self._scheduler, read_frames(source, self._scheduler.pixels), settings, live, reuses_buffers)
+        tracking = Tracking() if track else None
+        in_flight, nvdec = len(self.executor.slots) * self.description.batch.largest, self._nvdec(decoder)
+        reader = Reader(self._scheduler, in_flight, source, settings, live, reuses_buffers, reconnect, nvdec)
         self._readers.add(weakref.ref(reader, self._readers.discard))
-        return Stream(reader, on_error, self)
+        return Stream(reader, on_error, tracking, self)
+
+    def _nvdec(self, decoder: Decoder) -> Nvdec | None:
+        check_choice("decoder", decoder, Decoder)
+        if decoder == "cpu":
+            return None
+        if self._gpu is None:
+            raise TrtyoloError("The nvdec decoder needs a GPU, but this Detector runs on the CPU. Use the cpu decoder.")
+        return Nvdec(self._gpu, on_device(self._gpu))
 
     def settings(
         self,

@@ -37,7 +37,7 @@ def test_convert_then_predict_writes_json_lines_and_pictures(trtyolo, tmp_path):
     status, said, _ = trtyolo("predict", "new/m.onnx", "scene.png", "--json", "o.jsonl", "--save", "seen")
     (line,) = lines(tmp_path / "o.jsonl")
     assert status == 0 and said.startswith("scene.png: ")
-    assert list(line) == ["source", "xyxy", "confidence", "class_id", "class_name"]
+    assert list(line) == ["source", "width", "height", "xyxy", "confidence", "class_id", "class_name"]
     assert sorted(line["class_name"]) == sorted(CLASS_NAMES[index] for index in scene(0).class_id)
     changed = (cv2.imread("seen/scene.png") != scene(0).image).any(axis=2)
     assert changed.mean() < 0.2

@@ -1,6 +1,8 @@
 import _thread
 import itertools
 import json
+import signal
+import sys
 from pathlib import Path
 
 import cv2
@@ -8,9 +10,10 @@ import numpy as np
 import pytest
 
 from tests.cli.test_commands import check_refusal, lines, trtyolo  # noqa: F401
-from tests.videos import PASSWORD, Camera, picture, read_video, serving, write_video
+from tests.videos import PASSWORD, Camera, encode, picture, read_video, serving, write_video
 from trtyolo.cli import predict
 from trtyolo.demo import MODEL
+from trtyolo.demo.scenes import scene
 
 
 @pytest.fixture
@@ -61,12 +64,70 @@ def test_ctrl_c_ends_a_camera_and_keeps_what_it_gave(command, tmp_path, monkeypa
     assert len(lines(tmp_path / "o.jsonl")) == len(read_video("seen/camera-0.mp4")) == 1 and camera.released
 
 
-def test_ctrl_c_in_a_file_leaves_nothing_half_written(command, tmp_path, monkeypatch):
-    write_video(tmp_path / "a.avi", 4)
-    interrupt_after_a_frame(monkeypatch)
-    with pytest.raises(SystemExit, match="130"):
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+def test_a_signal_in_a_file_keeps_what_is_finished(command, tmp_path, monkeypatch, name):
+    write_video(tmp_path / "a.avi", 6)
+    number, readable = getattr(signal, name), []
+    usual = signal.signal(number, signal.default_int_handler)  # It may be ignored here, as under nohup.
+
+    def tally(found):
+        readable.append(len(lines(tmp_path / "o.jsonl")))
+        for _ in range(2 * (len(readable) == 3)):
+            signal.raise_signal(number)
+
+    monkeypatch.setattr(predict, "tally", tally)
+    with pytest.raises(SystemExit, match=str(128 + number)):
         command("predict", MODEL, "a.avi", "--json", "o.jsonl", "--save", "seen")
-    assert sorted(path.name for path in tmp_path.rglob("*")) == ["a.avi", "scene.png", "seen"]
+    assert signal.signal(number, usual) is signal.default_int_handler
+    assert readable == [1, 2, 3] and len(read_video("seen/a.avi.mp4")) == 3
+    assert sorted(path.name for path in tmp_path.rglob("*.*")) == ["a.avi", "a.avi.mp4", "o.jsonl", "scene.png"]
+
+
+def test_json_on_standard_output_is_alone_there(command, tmp_path):
+    write_video(tmp_path / "a.avi", 3, fps=10)
+    status, said, errors = command("predict", MODEL, "a.avi", "gone.mp4", "--json", "-")
+    written = [json.loads(line) for line in said.splitlines()]
+    assert [(line["time"], line["width"], line["height"]) for line in written] == [(t, 320, 240) for t in (0, 0.1, 0.2)]
+    assert status == 2 and "a.avi frame 2: " in errors and "gone.mp4" in errors and not Path("-").exists()
+
+
+def test_each_source_has_its_own_tracks(command, tmp_path):
+    pytest.importorskip("trackers", reason="needs the track extra")
+    drawn = scene(0)
+    pan = [np.pad(drawn.image, [(0, 0), (shift, 12 - shift), (0, 0)], "edge") for shift in range(0, 12, 2)]
+    blank = np.full_like(pan[0], 114)
+    encode(tmp_path / "a.mp4", [*pan[:3], blank, *pan[4:]])
+    assert command("predict", MODEL, "a.mp4", "a.mp4", "--track", "--json", "o.jsonl", "--save", "seen")[0] == 0
+    identities = []
+    for line in (line for line in lines(tmp_path / "o.jsonl") if line["frame"] != 3):
+        moved = np.float32(drawn.xyxy) + [2 * line["frame"], 0] * 2
+        identities.append([line["track_id"][np.abs(line["xyxy"] - box).sum(axis=1).argmin()] for box in moved])
+    count = len(drawn.xyxy)
+    assert sorted(identities[1]) == list(range(count))
+    assert identities == [[-1] * count, *[identities[1]] * 4] * 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--track --json out", "trtyolo.install track"),
+        ("--decoder nvdec --device cpu", "needs a GPU"),
+        ("--json --save out", "--json"),
+    ],
+)
+def test_predict_refuses_what_cannot_work(command, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.setitem(sys.modules, "trackers", None)
+    check_refusal(command, tmp_path, ["predict", MODEL, "scene.png", *arguments.split()], message)
+
+
+def test_a_video_calibrates_and_verifies(command, tmp_path):
+    write_video(tmp_path / "a.avi", 12)
+    assert (
+        command("convert", MODEL, "-o", "m.onnx", "--precision", "int8", "--calibrate", "a.avi", "--size", 64)[0] == 0
+    )
+    assert command("convert", MODEL, "-o", "m.onnx")[0] == 0
+    status, said, _ = command("verify", MODEL, "m.onnx", "--images", "a.avi")
+    assert status == 0 and ["images", "12"] in map(str.split, said.splitlines())
 
 
 def test_bench_reports_every_size_and_batch_and_names_what_ran_it(command, tmp_path):

@@ -1,18 +1,24 @@
-import os
+import gc
+import pickle
 import subprocess
 import sys
+import time
 
+import av
+import cv2
 import numpy as np
 import pytest
 
 from tests.support import run_capped
-from tests.videos import PASSWORD, picture, read_video, serving, write_video
+from tests.videos import PASSWORD, encode, ffmpeg, frame_times, picture, read_video, serving, write_video
 from trtyolo import TrtyoloError
 from trtyolo.media import video
-from trtyolo.media.containers import is_cut_short
+from trtyolo.media.containers import is_broken, is_cut_short
+from trtyolo.media.datasets import gather_images
+from trtyolo.media.frames import read_frames
 from trtyolo.media.images import load_image
 from trtyolo.media.sources import find_files, name_of
-from trtyolo.media.video import Video, video_writer
+from trtyolo.media.video import Video
 
 
 @pytest.mark.parametrize("suffix", [".avi", ".mkv", ".mp4", ".ts"])
@@ -66,7 +72,7 @@ def fuzz(folder):
         rest = random.choice(np.uint8([0, 0, 0, 1, 9, 0x44, 0xBA, 0xE0, 0xFF]), random.integers(40))
         (folder / "v").write_bytes(content := start + rest.tobytes())
         print(content.hex())
-        assert is_cut_short(folder / "v") in (True, False)
+        assert {is_cut_short(folder / "v"), is_broken(folder / "v", 20, len(rest) % 2)} <= {True, False}
 
 
 def test_any_bytes_after_a_containers_signature_get_an_answer(tmp_path):
@@ -78,7 +84,7 @@ def test_the_frames_before_a_cut_come_first(tmp_path):
     path.write_bytes(path.read_bytes()[:-5000])
     with pytest.raises(TrtyoloError, match="cut short after 9 frames"):
         frames.extend(Video(path))
-    assert np.array_equal(frames, [picture(index) for index in range(9)])
+    assert np.array_equal([pixels for pixels, _ in frames], [picture(index) for index in range(9)])
 
 
 def test_a_frame_that_cannot_be_decoded_is_not_taken_for_the_end(tmp_path):
@@ -87,7 +93,7 @@ def test_a_frame_that_cannot_be_decoded_is_not_taken_for_the_end(tmp_path):
     end = parts[4].index(b"\xff\xd9")
     parts[4] = bytes(end) + parts[4][end:]
     path.write_bytes(b"\xff\xd8".join(parts))
-    with pytest.raises(TrtyoloError, match="cannot be decoded after 3 frames"):
+    with pytest.raises(TrtyoloError, match="is damaged from frame 3: 9 frames could be read"):
         list(Video(path))
 
 
@@ -141,41 +147,184 @@ def test_a_url_where_a_file_is_needed_is_refused_without_its_password():
             use(f"http://a:{PASSWORD}@cam/1.jpg?b")
 
 
-def test_a_stream_of_no_known_length_is_live_and_one_that_stalls_is_an_error(tmp_path, monkeypatch):
+def test_a_stream_of_no_known_length_is_live_and_a_stall_is_an_error_at_the_limit(tmp_path, monkeypatch):
     content = write_video(tmp_path / "v.mjpeg", 6, codec="MJPG").read_bytes()
-    with serving(content) as url:
-        source = Video(url)
-        assert source.live and len(list(source)) == 6
+    for length in True, False:
+        with serving(content * 100, length=length) as url:
+            source = Video(url)
+            assert source.live != length and len(list(source)) == 600
     monkeypatch.setattr(video, "TIMEOUT_SECONDS", 1.0)
-    with serving(content * 100, stall=True) as url, pytest.raises(TrtyoloError, match="stopped sending after"):
-        list(Video(url))
+    with serving(content * 100, stall=True) as url, pytest.raises(TrtyoloError, match="stopped sending for 1 s after"):
+        for _ in Video(url):
+            last = time.monotonic()
+        pytest.fail("It ended quietly.")
+    assert 1 <= time.monotonic() - last < 2  # A second wait would make it 2.
 
 
-def test_a_password_is_in_no_complaint_of_ours_or_of_ffmpegs(tmp_path):
-    """FFmpeg quotes the URL of a playlist's missing segment. Its log level is a process's own, hence a new one."""
-    program = "import sys, cv2, trtyolo.media.video; cv2.VideoCapture(sys.argv[1]); {}(sys.argv[2])"
+def test_a_password_is_in_no_complaint_of_ours_or_of_ffmpegs():
+    """FFmpeg quotes the URL of a playlist's missing segment. Its log is a process's own, hence a new one."""
+    program = "import sys, av, trtyolo.media.video; av.logging.restore_default_callback(); {}(sys.argv[1])"
     playlist = b"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXT-X-MEDIA-SEQUENCE:0\n#EXTINF:1,\na.ts\n#EXT-X-ENDLIST\n"
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("OPENCV_")}
 
     def output_of(opener):
-        command = [sys.executable, "-c", program.format(opener), write_video(tmp_path / "v.avi", 1), url]
-        return subprocess.run(
-            command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-        ).stdout.decode()
+        command = [sys.executable, "-c", program.format(opener), url]
+        return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT).stdout.decode()
 
     with serving(playlist, "v.m3u8") as url:
-        theirs, ours = output_of("cv2.VideoCapture"), output_of("trtyolo.media.video.Video")
-    assert PASSWORD in theirs
+        theirs, ours = output_of("av.open"), output_of("trtyolo.media.video.Video")
+    assert PASSWORD in theirs.split("Traceback")[0]
     assert PASSWORD not in ours and "Cannot open http://admin:***@127" in ours
 
 
-def test_a_video_is_written_whole_or_not_at_all(tmp_path):
-    path = tmp_path / "v.mp4"
-    with video_writer(path, 12.5) as write:
-        for image in picture(0), picture(1), picture(2).repeat(2, axis=0):
-            write(image)
-    with pytest.raises(KeyboardInterrupt), video_writer(path, 30) as write:
-        write(picture(3))
-        raise KeyboardInterrupt
-    assert list(tmp_path.iterdir()) == [path] and Video(path).fps == 12.5
-    assert np.abs(np.array(read_video(path), int) - [picture(index) for index in range(3)]).mean() < 5
+def images_of(path):
+    return [np.asarray(pixels) for pixels, _ in Video(path)]
+
+
+def difference(one, other):
+    assert np.shape(one) == np.shape(other)
+    return np.abs(np.asarray(one, int) - other).mean()
+
+
+@pytest.mark.parametrize("mirror", ["", "-display_hflip"])
+@pytest.mark.parametrize("degrees", [0, 90, 180, 270])
+def test_a_frame_is_turned_and_mirrored_as_a_player_shows_it(tmp_path, degrees, mirror):
+    stored, path = encode(tmp_path / "stored.mp4", [picture(4)]), tmp_path / "v.mp4"
+    ffmpeg(f"-display_rotation {degrees} {mirror} -i", stored, "-c copy", path)
+    shown = cv2.imdecode(np.frombuffer(ffmpeg("-i", path, "-f image2pipe -c:v png -"), np.uint8), cv2.IMREAD_COLOR)
+    assert difference(images_of(path)[0], shown) < 2
+
+
+@pytest.mark.parametrize("where", ["-vf scale=176:240,setdar=4/3", "-vf scale=176:240,setsar=1 -aspect 4:3"])
+@pytest.mark.parametrize("suffix", [".mp4", ".mkv", ".ts"])
+def test_pixels_that_are_not_square_are_stretched(tmp_path, where, suffix):
+    path = encode(tmp_path / f"v{suffix}", [picture(4)] * 2, f"{where} -c:v libx264 -pix_fmt yuv420p -crf 8")
+    assert difference(images_of(path)[0], picture(4)) < 6
+
+
+@pytest.mark.parametrize("pixels", ["yuv420p", "yuv422p", "yuv420p10le"])
+@pytest.mark.parametrize("span", ["tv", "pc"])
+@pytest.mark.parametrize("matrix", ["bt709", "smpte170m", "bt2020nc"])
+def test_colours_follow_the_streams_matrix_and_range(tmp_path, matrix, span, pixels):
+    bars = np.uint8([[[30, 40, 220], [40, 220, 30], [220, 30, 40], [20, 20, 20]]]).repeat(32, 0).repeat(16, 1)
+    options = f"-vf scale=out_color_matrix={matrix}:out_range={span} -pix_fmt {pixels} -c:v libx264 -qp 0"
+    (image,) = images_of(encode(tmp_path / "v.mp4", [bars], options))
+    assert np.abs(image[16, 8::16].astype(int) - bars[16, 8::16]).max() <= 4
+
+
+def test_joined_recordings_keep_their_own_sizes_and_time_goes_on(tmp_path):
+    large = cv2.resize(picture(1), (640, 480))
+    parts = [encode(tmp_path / f"{len(image)}.ts", [image] * 3, fps=10) for image in (picture(0), large)]
+    (tmp_path / "v.ts").write_bytes(b"".join(part.read_bytes() for part in parts))
+    frames = list(Video(tmp_path / "v.ts"))
+    assert [seconds for _, seconds in frames] == [0, 0.1, 0.2, 0.3, 0.4, 0.5]
+    assert difference(frames[2][0], picture(0)) < 5 and difference(frames[3][0], large) < 5
+
+
+@pytest.fixture(scope="module")
+def clip(tmp_path_factory):
+    """Two seconds of video with B-frames, and four of sound."""
+    path = tmp_path_factory.mktemp("clip") / "clip.mp4"
+    ffmpeg("-f lavfi -i testsrc2=320x240:25:d=2 -f lavfi -i sine=d=4 -c:v libx264 -g 10 -crf 12 -pix_fmt yuv420p", path)
+    return path
+
+
+KINDS = {
+    "a.mp4": "-c copy -movflags faststart",
+    "fragments.mp4": "-c copy -movflags frag_keyframe+empty_moov",
+    "a.mkv": "-c copy",
+    "jpegs.mkv": "-an -c:v mjpeg",
+    "a.ts": "-c copy",
+    "a.flv": "-c copy",
+    "jpegs.avi": "-an -c:v mjpeg",
+    "a.avi": "-an -c copy",
+    "a.264": "-an -c copy",
+    "a.265": "-an -c:v libx265 -preset ultrafast -crf 12 -g 10",
+    "latin1.avi": "-an -c:v mpeg4 -q 1 -bf 2 -metadata title=caf\udce9",
+}
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def whole(request, clip):
+    ffmpeg("-i", clip, KINDS[request.param], clip.with_name(request.param))
+    return clip.with_name(request.param)
+
+
+def test_a_sound_file_gives_every_frame_with_its_time_also_over_http(whole):
+    with serving(whole.read_bytes(), whole.name) as url:
+        for source in Video(whole), Video(url):
+            assert not source.live and source.fps == 25
+            assert [seconds for _, seconds in source] == pytest.approx(np.arange(50) / 25, abs=1e-3)
+
+
+def test_frames_lost_to_a_hole_or_a_blank_end_are_an_error_after_the_rest(whole, tmp_path):
+    content, path = whole.read_bytes(), tmp_path / whole.name
+    for start in np.random.default_rng(0).integers(len(content) // 4, len(content) * 2 // 5, 3):
+        counts = []
+        for end in start + len(content) // 5, len(content):
+            path.write_bytes(content[:start] + bytes(end - start) + content[end:])
+            frames = []
+            with pytest.raises(TrtyoloError, match="is damaged"):
+                frames.extend(Video(path))
+            counts.append(len(frames))
+        assert counts[0] > counts[1] > 0 or (whole.name == "fragments.mp4" and counts[0] == counts[1] > 0)
+
+
+def test_a_download_that_is_cut_is_an_error(whole):
+    if whole.suffix in (".mp4", ".mkv", ".flv") and whole.stem != "fragments":
+        with serving(whole.read_bytes()[: whole.stat().st_size // 3], whole.name) as url, pytest.raises(TrtyoloError):
+            list(Video(url))
+    with serving(whole.read_bytes(), whole.name, sent=2 / 3) as url, pytest.raises(TrtyoloError):
+        list(Video(url))
+
+
+@pytest.mark.parametrize("suffix", [".mp4", ".mkv", ".ts"])
+def test_an_uneven_rate_and_a_trimmed_start_are_no_damage(clip, tmp_path, suffix):
+    path = tmp_path / f"v{suffix}"
+    for options in "-vf select=lt(n\\,9)+not(mod(n\\,7)) -fps_mode vfr -c:v libx264", "-c copy":
+        ffmpeg("-ss 0.3 -i", clip, "-an", options, path)
+        times = np.array(frame_times(path))
+        assert [seconds for _, seconds in Video(path)] == pytest.approx(times - times[0], abs=1e-5)
+
+
+def test_a_recording_that_starts_between_key_frames_is_no_damage(clip, tmp_path):
+    content = ffmpeg("-i", clip, "-an -c copy -f mpegts -")
+    (path := tmp_path / "v.ts").write_bytes(content[len(content) // 188 // 10 * 188 :])
+    assert len(list(Video(path))) == len(frame_times(path)) == 40
+
+
+def test_a_file_with_no_video_says_so(clip, tmp_path):
+    ffmpeg("-i", clip, "-vn -c copy", tmp_path / "sound.mp4")
+    with pytest.raises(TrtyoloError, match="has no video"):
+        Video(tmp_path / "sound.mp4")
+
+
+def test_a_frame_is_an_ordinary_picture_to_draw_on_or_pickle_and_is_freed_at_once(clip):
+    def decoded():
+        return sum(isinstance(one, av.VideoFrame) for one in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = decoded()
+        *_, (frame, _) = read_frames(clip, load_image)
+        _ = None
+        assert decoded() - before <= 1
+    finally:
+        gc.enable()
+    assert difference(frame.image, read_video(clip)[-1]) < 1 and frame.pixels.shape == (240, 320, 3)
+    cv2.rectangle(frame.image, (0, 0), (9, 9), (1, 2, 3), cv2.FILLED)
+    assert pickle.loads(pickle.dumps(frame)).image[5, 5].tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize(("count", "gop"), [(30, 250), (400, 250), (1000, 5)])
+def test_a_video_stands_for_frames_spread_evenly_through_it(tmp_path, count, gop):
+    """Each frame shows its number, as ten bars."""
+    bits = (np.arange(count)[:, None] >> np.arange(10) & 1).astype(np.uint8) * 255
+    images = bits[:, None, :, None].repeat(16, 1).repeat(8, 2).repeat(3, 3)
+    encode(tmp_path / "v.mp4", images, f"-c:v libx264 -pix_fmt yuv420p -g {gop} -sc_threshold 0")
+    numbers = [(image[8, 4::8, 0] > 128) @ (1 << np.arange(10)) for image in gather_images(tmp_path, "val")]
+    step = max(count // 100, 1)
+    assert len(numbers) == min(count, 100) and set(np.diff(numbers)) == {step} and numbers[0] < step
+    cv2.imwrite(str(tmp_path / "a.png"), picture(0))
+    assert gather_images(tmp_path, "val") == [tmp_path / "a.png"]
+    assert len(gather_images([tmp_path, tmp_path / "v.mp4"], "val")) == 1 + len(numbers)

@@ -123,7 +123,7 @@ def test_a_live_source_gives_its_newest_frame_and_counts_the_rest(detect, monkey
         sent.set()
 
     monkeypatch.setattr(cv2, "VideoCapture", camera := Camera(filming()))
-    stream = detect.stream(0)
+    stream = detect.stream(0, reconnect=False)
     pairs = stream.with_frames()
     first = next(pairs)
     busy.set()

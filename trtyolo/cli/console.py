@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TextIO
 
 from trtyolo.core.reporting import Progress, silent
 from trtyolo.errors import TrtyoloError
@@ -17,17 +18,30 @@ def _printable(text: str) -> str:
 
 
 def say(text: str = "") -> None:
-    try:
+    with _writing_to(sys.stdout):
         print(_printable(text), flush=True)
+
+
+def emit(data: bytes, stream: TextIO) -> None:
+    """Output for programs, as it is."""
+    with _writing_to(stream):
+        stream.buffer.write(data)
+        stream.buffer.flush()
+
+
+@contextmanager
+def _writing_to(stream: TextIO) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit fails too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # Or the flush at exit fails too.
         if isinstance(error, BrokenPipeError):  # Whoever was reading, such as `head`, has had enough.
             raise SystemExit(141) from None
         raise TrtyoloError(f"Cannot write the output: {error.strerror}. Send it to another place.") from None
 
 
-def complain(text: str) -> None:
-    print(f"error: {_printable(text)}", file=sys.stderr, flush=True)
+def complain(text: str, level: str = "error") -> None:
+    print(f"{level}: {_printable(text)}", file=sys.stderr, flush=True)
 
 
 @contextmanager

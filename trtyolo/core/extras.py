@@ -25,7 +25,8 @@ def install_command(extra: str, cuda_major: int | None = None) -> str:
     if extra == "tensorrt" and jetson_release():  # JetPack's own build is the only one that runs there.
         venv = shlex.join(["python3", "-m", "venv", "--system-site-packages", sys.prefix])
         return "sudo apt install nvidia-jetpack python3-libnvinfer" + f" && {venv}" * (sys.prefix != sys.base_prefix)
-    if extra in ("cu12", "cu13"):  # pip alone cannot build pycuda without a whole CUDA toolkit.
+    # pip alone cannot build pycuda without a whole CUDA toolkit, and would let the tracker replace our OpenCV.
+    if extra in ("cu12", "cu13", "track"):
         install = shlex.join([sys.executable, "-m", "trtyolo.install", extra])
         if extra == "cu12" and any(distributions(name=_NVRTC_13)):  # Even cuda-bindings 12 loads it in preference.
             return shlex.join([sys.executable, "-m", "pip", "uninstall", _NVRTC_13]) + f" && {install}"

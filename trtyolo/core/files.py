@@ -33,12 +33,9 @@ def draft_in(folder: Path) -> Path:
 @contextmanager
 def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only if the block ends without an error."""
-    target = Path(os.path.realpath(path))
-    draft = draft_in(target.parent)
-    try:
-        if target.exists() and not target.is_file():
-            raise TrtyoloError(f"Cannot write {path}: it is a folder or a device. Give a file name.")
-        target.parent.mkdir(parents=True, exist_ok=True)
+    with _writing(path):
+        target = _make_way(path)
+        draft = draft_in(target.parent)
         try:
             with draft.open("xb") as file:
                 yield file
@@ -46,6 +43,65 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
+
+
+class GrowingFile:
+    """A file that can be read as it is written. It takes the place of `path` once its first part is safely kept."""
+
+    def __init__(self, path: PathLike) -> None:
+        self._path, self._kept = path, 0
+        with _writing(path):
+            self._target = _make_way(path)
+            self._draft = draft_in(self._target.parent)
+            self._file = self._draft.open("xb", buffering=0)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return self._file.seek(offset, whence)
+
+    def tell(self) -> int:
+        return self._file.tell()
+
+    def write(self, data: bytes) -> None:
+        with _writing(self._path):
+            rest = memoryview(data)
+            while rest:
+                rest = rest[self._file.write(rest) :]
+
+    def keep(self) -> None:
+        """What has been written is whole. Closing takes back whatever follows it."""
+        with _writing(self._path):
+            size = os.fstat(self._file.fileno()).st_size
+            if size and not self._kept:
+                _commit(self._file)
+                self._file.close()  # Windows cannot rename an open file.
+                self._draft.replace(self._target)
+                self._file = self._target.open("r+b", buffering=0)
+                self._file.seek(size)
+            self._kept = size
+
+    def close(self) -> None:
+        with _writing(self._path):
+            try:
+                with self._file:
+                    if self._kept:
+                        self._file.truncate(self._kept)
+                        _commit(self._file)
+            finally:
+                self._draft.unlink(missing_ok=True)
+
+
+def _make_way(path: PathLike) -> Path:
+    target = Path(os.path.realpath(path))
+    if target.exists() and not target.is_file():
+        raise TrtyoloError(f"Cannot write {path}: it is a folder or a device. Give a file name.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return target
+
+
+@contextmanager
+def _writing(path: PathLike) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise TrtyoloError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
 

@@ -1,4 +1,4 @@
-"""Installs the GPU extras. `python -m trtyolo.install` picks those that suit this machine; or name them."""
+"""Installs extras. `python -m trtyolo.install` picks the GPU's that suit this machine; or name them."""
 
 import sys
 from importlib.util import find_spec
@@ -9,7 +9,8 @@ from trtyolo.engine.backend import MODULES, Backend, installed_backends
 from trtyolo.errors import TrtyoloError
 from trtyolo.install.pycuda_wheel import cached_wheel, is_installed, run
 
-EXTRAS = ("tensorrt", "rtx", "cu12", "cu13")
+EXTRAS = ("tensorrt", "rtx", "cu12", "cu13", "track")
+_TRACKER = "trackers>=2.6,<3"
 _RTX_DESKTOPS = {(8, 6), (8, 9), (12, 0)}
 """Data-centre GPUs such as the A10 and L4 share these compute capabilities, so the name decides too."""
 
@@ -29,7 +30,7 @@ def suitable_extras() -> list[str]:
 
 def install(extra: str) -> None:
     if extra not in EXTRAS:
-        raise TrtyoloError(f"There is no GPU extra {extra!r}. Choose from: {', '.join(EXTRAS)}.")
+        raise TrtyoloError(f"There is no extra {extra!r}. Choose from: {', '.join(EXTRAS)}.")
     if extra == "tensorrt" and jetson_release():
         if find_spec(MODULES["tensorrt"]):
             return
@@ -38,3 +39,5 @@ def install(extra: str) -> None:
     if extra.startswith("cu") and sys.platform == "linux" and not is_installed():
         run(*pip_install, "--force-reinstall", "--no-deps", cached_wheel())
     run(*pip_install, requirement(extra))
+    if extra == "track":  # It asks for the OpenCV with windows, whose files would overwrite the headless one's.
+        run(*pip_install, "--no-deps", _TRACKER)

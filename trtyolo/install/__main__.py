@@ -4,7 +4,7 @@ import sys
 from trtyolo.errors import TrtyoloError
 from trtyolo.install import EXTRAS, install, suitable_extras
 
-parser = argparse.ArgumentParser("python -m trtyolo.install", description="Install the GPU extras.")
+parser = argparse.ArgumentParser("python -m trtyolo.install", description="Install the GPU extras, or the tracker.")
 parser.add_argument("extra", nargs="*", help=f"{', '.join(EXTRAS)}. By default those that suit this machine.")
 try:
     for extra in parser.parse_args().extra or suitable_extras():

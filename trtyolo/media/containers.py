@@ -1,4 +1,4 @@
-"""Whether a video file was cut short, told from the lengths that its container declares.
+"""Whether a video file was cut short or has a hole, told from the lengths that its container declares.
 
 A decoder reports such a file as an ordinary end, and the frame count cannot tell: it is often an estimate, and too
 high for a sound file with trimmed edges, a variable rate or longer audio.
@@ -8,6 +8,7 @@ import math
 import os
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import BinaryIO
 
 from trtyolo.core.types import PathLike
@@ -23,6 +24,10 @@ _Y4M = re.compile(rb"YUV4MPEG2 W(\d+) H(\d+)(?:.* C(mono|4\d\d)(alpha)?p?(\d*))?
 _Y4M_CHROMA = {b"411": (4, 1), b"420": (2, 2), b"422": (2, 1), b"444": (1, 1)}
 _MP4_BOXES = {b"ftyp", b"moov", b"mdat", b"moof", b"free", b"skip", b"wide", b"uuid", b"styp", b"sidx", b"mfra"}
 _MATROSKA_HEADER, _MATROSKA_SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
+_MATROSKA_CLUSTER = b"\x1f\x43\xb6\x75"
+_HOLE = bytes(1 << 16)
+"""Longer than any packet, and so than any padding."""
+_FOUR_LETTERS = re.compile(rb"[\w ]{4}")
 _JPEG_START, _JPEG_END, _MOST_PADDING = b"\xff\xd8", b"\xff\xd9", 1 << 16
 
 
@@ -32,17 +37,50 @@ def is_cut_short(path: PathLike) -> bool:
         return False
     with open(path, "rb") as file:
         size, start = os.fstat(file.fileno()).st_size, file.read(1024)
-        for packet, sync in _TS_SYNC_AT.items():
-            if start[sync::packet].startswith(_TS_SYNC * 3):
-                return size % packet != 0
+        if layout := _ts_layout(start):
+            return size % layout[0] != 0
         if y4m := _Y4M.match(start):
             return (size - y4m.end()) % _y4m_frame(y4m) != 0
         if start.startswith(_JPEG_START):
             file.seek(max(size - _MOST_PADDING, 0))
             tail = file.read()
             return tail.rfind(_JPEG_END) <= tail.rfind(_JPEG_START)
-        length_of = next((length for magic, length in _BY_MAGIC.items() if start.startswith(magic)), _mp4_box)
-        return _declared_end(file, size, length_of) > size
+        return _declared_end(file, size, _outer(start)) > size
+
+
+def is_broken(path: PathLike, last_packet: int, fragmented: bool) -> bool:
+    """Whether the chain of a file's parts has a hole, which a demuxer skips in silence or takes for the end.
+
+    `last_packet` is where the demuxer found that. Anything but zeros after it may be a vendor's trailer.
+    """
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        size, start = os.fstat(file.fileno()).st_size, file.read(1024)
+        if layout := _ts_layout(start):
+            packet, sync = layout
+            file.seek(0)
+            return any(block[sync::packet].strip(_TS_SYNC) for block in iter(partial(file.read, packet << 12), b""))
+        if start.startswith((_PS_PACK, _ASF_HEADER, b"OggS")) and _HOLE in iter(partial(file.read, len(_HOLE)), b""):
+            return True
+        inner = next((length for magic, length in _INNER_BY_MAGIC.items() if start.startswith(magic)), None)
+        if (inner := _any_mp4_box if fragmented else inner) is None:
+            return False
+        declared, end = _declared_end(file, size, _outer(start)), _declared_end(file, size, inner)
+        if start.startswith((_MATROSKA_HEADER, b"RIFF")) and last_packet < declared <= end <= size:
+            return False
+        file.seek(min(end, size))
+        at_zeros = file.read(12)[4:] == bytes(8)
+        # Some writers of AVI forget to pad a chunk, which demuxers forgive.
+        return at_zeros or (inner is not _avi_part and (end > size or end < max(last_packet, declared)))
+
+
+def _ts_layout(start: bytes) -> tuple[int, int] | None:
+    return next((one for one in _TS_SYNC_AT.items() if start[one[1] :: one[0]].startswith(_TS_SYNC * 3)), None)
+
+
+def _outer(start: bytes) -> Callable[[bytes], int]:
+    return next((length for magic, length in _BY_MAGIC.items() if start.startswith(magic)), _mp4_box)
 
 
 def _declared_end(file: BinaryIO, size: int, length_of: Callable[[bytes], int]) -> int:
@@ -57,7 +95,11 @@ def _declared_end(file: BinaryIO, size: int, length_of: Callable[[bytes], int]) 
 
 
 def _mp4_box(header: bytes) -> int:
-    if header[4:8] not in _MP4_BOXES:
+    return _any_mp4_box(header) if header[4:8] in _MP4_BOXES else 0
+
+
+def _any_mp4_box(header: bytes) -> int:
+    if not _FOUR_LETTERS.match(header, 4):
         return 0
     length = int.from_bytes(header[:4], "big")
     return int.from_bytes(header[8:16], "big") if length == 1 else length
@@ -68,14 +110,35 @@ def _avi_chunk(header: bytes) -> int:
     return 8 + length if header[:4] == b"RIFF" and length != 0xFFFFFFFF else 0
 
 
+def _avi_part(header: bytes) -> int:
+    """Steps into lists, and over chunks."""
+    if header[:4] in (b"RIFF", b"LIST"):
+        return 12
+    length = int.from_bytes(header[4:8], "little")
+    return 8 + length + length % 2 if _FOUR_LETTERS.match(header) else 0
+
+
 def _matroska_element(header: bytes) -> int:
-    if header[:4] not in (_MATROSKA_HEADER, _MATROSKA_SEGMENT) or len(header) < 5:
-        return 0
-    # The first set bit says how many bytes the length takes. All the rest set means that it was not known.
-    width = 9 - header[4].bit_length()
+    start, length = _ebml(header)
+    return start + length if header[:4] in (_MATROSKA_HEADER, _MATROSKA_SEGMENT) and length is not None else 0
+
+
+def _matroska_block(header: bytes) -> int:
+    """Steps into the segment and its clusters, and over anything else."""
+    start, length = _ebml(header)
+    return start if header[:4] in (_MATROSKA_SEGMENT, _MATROSKA_CLUSTER) else start + (length or 0)
+
+
+def _ebml(header: bytes) -> tuple[int, int | None]:
+    """Where an element's content starts, or 0 if this is no element; and the content's length, if it was known."""
+    # The first set bit of the name, and of the length, says how many bytes it takes.
+    name = 9 - int.from_bytes(header[:1], "big").bit_length()
+    width = 9 - int.from_bytes(header[name : name + 1], "big").bit_length()
+    if name > 4 or width > 8:
+        return 0, None
     unknown = (1 << 7 * width) - 1
-    length = int.from_bytes(header[4 : 4 + width], "big") & unknown
-    return 0 if length == unknown else 4 + width + length
+    length = int.from_bytes(header[name : name + width], "big") & unknown
+    return name + width, None if length == unknown else length
 
 
 def _program_stream_packet(header: bytes) -> int:
@@ -119,3 +182,4 @@ _BY_MAGIC = {
     _ASF_HEADER: _asf_object,
     b"OggS": _ogg_page,
 }
+_INNER_BY_MAGIC = {b"RIFF": _avi_part, _MATROSKA_HEADER: _matroska_block, b"FLV": _flv_tag, b"OggS": _ogg_page}

@@ -1,4 +1,4 @@
-"""Sets of images to calibrate or verify on: folders, globs, lists, list files and dataset YAML."""
+"""Sets of images to calibrate or verify on: folders, globs, lists, list files, dataset YAML and video."""
 
 import os
 from collections.abc import Hashable, Iterable, Iterator
@@ -14,7 +14,7 @@ from trtyolo.core.files import read_text
 from trtyolo.core.types import PATH_TYPES, PathLike
 from trtyolo.errors import TrtyoloError
 from trtyolo.media.images import Picture, is_one_picture
-from trtyolo.media.sources import find_files, refuse_url
+from trtyolo.media.sources import MEDIA_SUFFIXES, find_files, is_video, refuse_url
 
 Images: TypeAlias = Picture | Iterable[Picture]
 Split: TypeAlias = Literal["train", "val"]
@@ -23,7 +23,7 @@ _Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
 def gather_images(images: Images, split: Split) -> list[Picture]:
-    """Paths and in-memory pictures, none decoded. `split` is the part of a dataset YAML to take."""
+    """Paths and in-memory pictures. Only videos are decoded. `split` is the part of a dataset YAML to take."""
     found: list[Picture] = []
     for item in [images] if is_one_picture(images) else images:  # type: ignore[union-attr]
         if isinstance(item, np.ndarray) and isinstance(images, Iterator):  # It may fill the same array again.
@@ -34,6 +34,10 @@ def gather_images(images: Images, split: Split) -> list[Picture]:
             found.append(item)  # type: ignore[arg-type]
     if not found:
         raise TrtyoloError("The set of images is empty. Give a folder, a list of images or a dataset YAML.")
+    if videos := [one for one in found if isinstance(one, Path) and is_video(one)]:
+        from trtyolo.media.sampling import sample_videos
+
+        return [*(one for one in found if not (isinstance(one, Path) and is_video(one))), *sample_videos(videos)]
     return found
 
 
@@ -94,7 +98,11 @@ def _named_by(source: PathLike, split: Split) -> list[Path]:
     path = Path(os.path.expanduser(source))
     if is_dataset(path):
         return _dataset_images(path, split)
-    return _listed(path) if _is_list(path) else find_files(source)
+    if _is_list(path):
+        return _listed(path)
+    # Beside images, a video is more often a stray than a part of the set.
+    files = find_files(source, MEDIA_SUFFIXES)
+    return [file for file in files if not is_video(file)] or files
 
 
 def _dataset_images(path: Path, split: Split) -> list[Path]:

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from trtyolo.core.types import Array
 from trtyolo.errors import TrtyoloError
+from trtyolo.media.yuv import YuvFrame
 
 _CUDA, _CUDA_MANAGED = 2, 13
 _UINT8 = (1, 8, 1)
@@ -45,7 +46,7 @@ class DeviceFrame:
     strides: tuple[int, ...]
 
 
-Pixels: TypeAlias = Array | DeviceFrame
+Pixels: TypeAlias = Array | DeviceFrame | YuvFrame
 
 
 def gpu_of(picture: Any) -> int | None:

@@ -36,6 +36,8 @@ def annotate(image: Array, found: Detections) -> Array:
             cv2.copyTo(tinted, found.masks.window(index).view(np.uint8), patch)
     polygons = outlines(found).round().astype(np.int32)
     names = found.class_name
+    if found.track_id is not None:
+        names = [name if one < 0 else f"#{one} {name}" for name, one in zip(names, found.track_id, strict=True)]
     for index, colour in order:
         cv2.polylines(canvas, [polygons[index]], True, colour, weight, cv2.LINE_AA)
         if found.keypoints is not None:

@@ -1,6 +1,7 @@
 """`Detections` as plain data, for JSON Lines."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,11 @@ from trtyolo.core.types import Array
 from trtyolo.detections import Detections
 
 
-def json_line(source: str, found: Detections) -> bytes:
+def json_line(origin: Mapping[str, object], found: Detections) -> bytes:
+    height, width = found.image_hw
+    record = {**origin, "width": width, "height": height, **as_record(found)}
     # The standard library's encoder, since it escapes file names that are not valid Unicode.
-    return json.dumps({"source": source, **as_record(found)}, separators=(",", ":")).encode() + b"\n"
+    return json.dumps(record, separators=(",", ":")).encode() + b"\n"
 
 
 def as_record(found: Detections) -> dict[str, Any]:
@@ -22,6 +25,8 @@ def as_record(found: Detections) -> dict[str, Any]:
         "class_id": found.class_id.tolist(),
         "class_name": found.class_name,
     }
+    if found.track_id is not None:
+        record["track_id"] = found.track_id.tolist()
     if found.keypoints is not None:
         record["keypoints"] = _rounded(found.keypoints, 4)
     if found.xywhr is not None:

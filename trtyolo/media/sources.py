@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TypeAlias
@@ -17,6 +18,7 @@ IMAGE_SUFFIXES = frozenset(
 VIDEO_SUFFIXES = frozenset(
     {".mp4", ".m4v", ".mov", ".3gp", ".avi", ".mkv", ".webm", ".ts", ".mts", ".m2ts", ".mpg", ".mpeg", ".flv"}
     | {".wmv", ".asf", ".ogv", ".mjpeg", ".mjpg", ".h264", ".h265", ".hevc", ".y4m"}
+    | {".264", ".265", ".avc", ".m2v", ".ivf", ".vob", ".mxf", ".dav"}
 )
 MEDIA_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
 
@@ -33,6 +35,10 @@ _SECRETS = (
 
 def is_url(source: object) -> bool:
     return isinstance(source, str) and _URL.match(source) is not None
+
+
+def is_http(source: object) -> bool:
+    return isinstance(source, str) and source.lower().startswith(("http://", "https://"))
 
 
 def is_feed(source: object) -> bool:
@@ -53,6 +59,17 @@ def name_of(source: PathLike | int) -> str:
         return name
     hidden = {at for pattern in _SECRETS for match in pattern.finditer(name) for at in range(*match.span(1))}
     return "".join(letter if at not in hidden else "***" * (at - 1 not in hidden) for at, letter in enumerate(name))
+
+
+class FeedNames:
+    """Tells apart the feeds of one run whose names would be the same, as when they differ only in a secret."""
+
+    def __init__(self) -> None:
+        self._seen: Counter[str] = Counter()
+
+    def add(self, feed: str | int) -> str:
+        self._seen[name := name_of(feed)] += 1
+        return name if self._seen[name] == 1 else f"{name} ({self._seen[name]})"
 
 
 def is_collection(source: PathLike) -> bool:

@@ -1,33 +1,41 @@
-"""Results for a run of frames, in order, while a thread reads ahead.
+"""Results for a run of frames, while threads read ahead: one for what comes in order, and one for each camera.
 
-The reader decodes each frame and starts it on the device, so a source that is slow or blocked never holds back a
-finished result. The queue between it and the caller is bounded. When it is full the reader waits, except on a live
-source, where only the newest frame is kept and the caller starts it.
+A reader decodes each frame and starts it on the device, so a source that is slow or blocked never holds back a
+finished result. All share one queue to the caller, in which each has bounded room. When that is full the reader waits.
+A live frame is not started: it keeps its place in the queue while newer ones replace it, so every camera gets its
+turn, and the caller starts those at the front together.
 """
 
+import logging
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from trtyolo.detections import Detections
-from trtyolo.errors import TrtyoloError
-from trtyolo.media.dlpack import DeviceFrame
-from trtyolo.media.frames import Frame, Read
+from trtyolo.errors import Disconnected, TrtyoloError
+from trtyolo.media.cameras import Cameras
+from trtyolo.media.frames import Frame, Read, read_frames
+from trtyolo.media.yuv import Nvdec
 from trtyolo.runtime.executor import Settings
-from trtyolo.runtime.scheduler import Scheduler
+from trtyolo.runtime.scheduler import Request, Scheduler
+from trtyolo.runtime.tracking import Tracking
 
 _PATIENCE_SECONDS = 2.0
-"""How long stopping waits for a source that is blocked. Its thread then ends when the source returns."""
+"""How long stopping waits for sources that are blocked. A thread then ends when its source returns."""
 
 
-class _Item(NamedTuple):
+@dataclass(slots=True, eq=False)
+class _Item:
     frame: Frame
-    result: Callable[[], Detections]
+    request: Request | None
+    """None until it is started."""
     droppable: bool
 
 
@@ -37,75 +45,127 @@ class _Fatal(NamedTuple):
     error: BaseException
 
 
-@dataclass(eq=False)
+_Entry = _Item | TrtyoloError | _Fatal
+
+
 class Reader:
-    scheduler: Scheduler
-    frames: Generator[Read, None, None]
-    settings: Settings
-    live: bool | None
-    reuses_buffers: bool
-    keep_images: bool = False
-    dropped: int = 0
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        in_flight: int,
+        source: Any,
+        settings: Settings,
+        live: bool | None,
+        reuses_buffers: bool,
+        reconnect: bool,
+        nvdec: Nvdec | None,
+    ) -> None:
+        """`in_flight` is how many frames the slots hold."""
+        self.scheduler, self._settings, self._live, self._reuses_buffers = scheduler, settings, live, reuses_buffers
+        self._in_flight = in_flight
+        self.keep_images, self.dropped = False, 0
+        self._turns: deque[deque[_Entry]] = deque()
+        """For each entry in order of arrival, the queue of the thread that holds it."""
+        self._lock, self._stopped = threading.RLock(), threading.Event()
+        self._arrived, self._left = threading.Condition(self._lock), threading.Condition(self._lock)
+        self._threads: set[threading.Thread] = set()
+        cameras = Cameras(self._spawn, self._stopped, reconnect, live is False, nvdec)
+        self._unstarted = [read_frames(source, scheduler.pixels, videos=cameras)]
 
-    def __post_init__(self) -> None:
-        self._queue: deque[_Item | TrtyoloError | _Fatal | None] = deque()
-        self._changed = threading.Condition()
-        self._stopped = False
-        self.thread = threading.Thread(target=self._work, name="trtyolo-reader", daemon=True)
+    @property
+    def started(self) -> bool:
+        return not self._unstarted
 
-    def get(self) -> _Item | TrtyoloError | _Fatal | None:
+    def get(self) -> _Entry | None:
         """None at the end."""
-        with self._changed:
-            if self.thread.ident is None and not self._stopped:
-                self.thread.start()
-            self._changed.wait_for(lambda: self._queue or self._stopped)
-            self._changed.notify_all()
-            return None if self._stopped else self._queue.popleft()
+        with self._lock:
+            if self._unstarted:
+                self._spawn(self._unstarted.pop())
+            while not self._turns:
+                if self._stopped.is_set() or not self._threads:
+                    return None
+                self._arrived.wait()
+            queue = self._turns.popleft()
+            entry = queue.popleft()
+            if len(queue) + 1 >= self.scheduler.capacity:
+                self._left.notify_all()
+            due = self._due_with(entry) if isinstance(entry, _Item) and entry.request is None else ()
+        for item in due:
+            item.request = self.scheduler.add(item.frame.pixels, self._settings, borrowed=False, more_follow=True)
+        return entry
 
     def stop(self) -> None:
         if self.scheduler.forked():
             return
-        with self._changed:
-            self._stopped = True
-            self._queue.clear()
-            self._changed.notify_all()
-        if self.thread.is_alive() and self.thread is not threading.current_thread():
-            self.thread.join(_PATIENCE_SECONDS)
+        with self._lock:
+            self._stopped.set()
+            self._unstarted.clear()
+            while self._turns:
+                self._turns.pop().clear()
+            self._arrived.notify_all()
+            self._left.notify_all()
+            threads = self._threads - {threading.current_thread()}
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        for thread in threads:
+            thread.join(max(deadline - time.monotonic(), 0))
 
-    def _work(self) -> None:
+    def _due_with(self, first: _Item) -> list[_Item]:
+        """The live frames that are next in turn, as many as the slots hold. No newer frame may replace them now."""
+        due = [first]
+        for queue in self._turns:
+            if len(due) == self._in_flight:
+                break
+            if isinstance(item := queue[0], _Item) and item.request is None and item.droppable:
+                item.droppable = False
+                due.append(item)
+        return due
+
+    def _spawn(self, reads: Generator[Read, None, None]) -> None:
+        with self._lock:
+            thread = threading.Thread(target=self._work, args=[reads], name="trtyolo-reader", daemon=True)
+            thread.start()
+            self._threads.add(thread)
+
+    def _work(self, reads: Generator[Read, None, None]) -> None:
+        queue: deque[_Entry] = deque()
         try:
-            with closing(self.frames):
-                for read in self.frames:
-                    if self._stopped or not self._put(read if isinstance(read, TrtyoloError) else self._start(*read)):
-                        return
+            with closing(reads):
+                for read in reads:
+                    if self._stopped.is_set():
+                        break
+                    if not self._put(queue, read if isinstance(read, TrtyoloError) else self._start(*read)):
+                        break
         except BaseException as error:
-            self._put(_Fatal(error))
-        else:
-            self._put(None)
+            self._put(queue, _Fatal(error))
+        finally:
+            with self._lock:
+                self._threads.discard(threading.current_thread())
+                self._arrived.notify_all()
 
     def _start(self, frame: Frame, borrowed: bool) -> _Item:
-        pixels, on_gpu = frame.image, isinstance(frame.image, DeviceFrame)
-        droppable = frame.live if self.live is None else self.live
-        borrowed &= self.reuses_buffers
-        if borrowed and not on_gpu and (droppable or self.keep_images):
-            pixels, borrowed = pixels.copy(), False
+        droppable = frame.live if self._live is None else self._live
+        borrowed &= self._reuses_buffers
+        if borrowed and isinstance(frame.pixels, np.ndarray) and (droppable or self.keep_images):
+            frame, borrowed = frame.holding(frame.pixels.copy()), False
         if droppable and not borrowed:
-            result = partial(self.scheduler.run, pixels, self.settings)
-        else:
-            result = partial(self.scheduler.result, self.scheduler.add(pixels, self.settings, borrowed=borrowed))
-        image = (pixels.array if on_gpu else pixels) if self.keep_images else None
-        return _Item(replace(frame, image=image), result, droppable)
+            return _Item(frame, None, droppable)
+        request = self.scheduler.add(frame.pixels, self._settings, borrowed=borrowed)
+        return _Item(frame if self.keep_images else frame.holding(None), request, droppable)
 
-    def _put(self, item: _Item | TrtyoloError | _Fatal | None) -> bool:
-        with self._changed:
-            if self._queue and _supersedes(item, self._queue[-1]):
-                self._queue.pop()
+    def _put(self, queue: deque[_Entry], entry: _Entry) -> bool:
+        with self._lock:
+            if queue and _supersedes(entry, queue[-1]):
+                queue[-1] = entry
                 self.dropped += 1
-            self._changed.wait_for(lambda: len(self._queue) < self.scheduler.capacity or self._stopped)
-            if not self._stopped:
-                self._queue.append(item)
-                self._changed.notify_all()
-            return not self._stopped
+                return True
+            while len(queue) >= self.scheduler.capacity and not self._stopped.is_set():
+                self._left.wait()
+            if self._stopped.is_set():
+                return False
+            queue.append(entry)
+            self._turns.append(queue)
+            self._arrived.notify()
+            return True
 
 
 def _supersedes(new: object, old: object) -> bool:
@@ -121,9 +181,15 @@ def _supersedes(new: object, old: object) -> bool:
 class Stream(Iterator[Detections]):
     """An iterator of `Detections`. It stops reading when it ends, raises, is closed or is no longer referred to."""
 
-    def __init__(self, reader: Reader, on_error: Callable[[TrtyoloError], object] | None, owner: object) -> None:
+    def __init__(
+        self,
+        reader: Reader,
+        on_error: Callable[[TrtyoloError], object] | None,
+        tracking: Tracking | None,
+        owner: object,
+    ) -> None:
         """`owner` is kept alive, since it closes the scheduler when it is collected."""
-        self._reader, self._on_error, self._owner = reader, on_error, owner
+        self._reader, self._on_error, self._tracking, self._owner = reader, on_error, tracking, owner
         self._finalizer = weakref.finalize(self, reader.stop)
 
     @property
@@ -138,7 +204,7 @@ class Stream(Iterator[Detections]):
 
     def with_frames(self) -> Iterator[tuple[Frame, Detections]]:
         """Each result with its frame. Iterate over this in place of the stream itself."""
-        if not self._reader.keep_images and self._reader.thread.ident is not None:
+        if not self._reader.keep_images and self._reader.started:
             raise TrtyoloError("This stream has started without keeping its frames. Call with_frames() first.")
         self._reader.keep_images = True
         return iter(self._advance, None)
@@ -170,12 +236,23 @@ class Stream(Iterator[Detections]):
             raise
 
     def _settle(self, item: _Item | TrtyoloError) -> tuple[Frame, Detections] | None:
-        try:
-            if isinstance(item, TrtyoloError):
-                raise item
-            return item.frame, item.result()
-        except TrtyoloError as error:
-            if self._on_error is None:
-                raise
-            self._on_error(error)
+        if isinstance(item, TrtyoloError):  # Not raised to be caught: a traceback would hold on to frames.
+            self._report(item)
             return None
+        assert item.request is not None
+        try:
+            found = self._reader.scheduler.result(item.request)
+        except TrtyoloError as error:
+            self._report(error)
+            return None
+        if self._tracking:
+            self._tracking.label(item.frame, found)
+        return item.frame, found
+
+    def _report(self, error: TrtyoloError) -> None:
+        if self._on_error is not None:
+            self._on_error(error)
+        elif isinstance(error, Disconnected):
+            logging.getLogger("trtyolo").warning("%s", error)
+        else:
+            raise error
