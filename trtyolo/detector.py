@@ -131,8 +131,7 @@ class Detector:
         settings = self.settings(**thresholds)
         self._scheduler.require_open()
         tracking = Tracking() if track else None
-        in_flight, nvdec = len(self.executor.slots) * self.description.batch.largest, self._nvdec(decoder)
-        reader = Reader(self._scheduler, in_flight, source, settings, live, reuses_buffers, reconnect, nvdec)
+        reader = Reader(self._scheduler, source, settings, live, reuses_buffers, reconnect, self._nvdec(decoder))
         self._readers.add(weakref.ref(reader, self._readers.discard))
         return Stream(reader, on_error, tracking, self)
 

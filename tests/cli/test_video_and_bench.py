@@ -120,6 +120,25 @@ def test_predict_refuses_what_cannot_work(command, tmp_path, monkeypatch, argume
     check_refusal(command, tmp_path, ["predict", MODEL, "scene.png", *arguments.split()], message)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "times"),
+    [
+        ("wide.png wide.png", 1),
+        ("wide.mp4", 1),
+        ("wide.mp4 wide.png", 1),
+        ("wide.mp4 --fit 16:9", 0),
+        ("square.png", 0),
+    ],
+)
+def test_fitting_is_advised_once_where_it_saves_work(command, tmp_path, arguments, times):
+    wide = scene(0, (180, 320)).image
+    cv2.imwrite("wide.png", wide)
+    cv2.imwrite("square.png", wide[:, :180])
+    encode(tmp_path / "wide.mp4", [wide] * 2)
+    status, said, errors = command("predict", MODEL, *arguments.split())
+    assert (status, errors.count("--fit"), errors.count("--fit 16:9")) == (0, times, times) and "--fit" not in said
+
+
 def test_a_video_calibrates_and_verifies(command, tmp_path):
     write_video(tmp_path / "a.avi", 12)
     assert (

@@ -35,6 +35,9 @@ class GpuRig:
                 )
         return Engine.load(path)
 
+    def supply_pictures(self, video):
+        """A real NVDEC decodes its own."""
+
     def assert_clean(self):
         """A real driver keeps no tally to check."""
 

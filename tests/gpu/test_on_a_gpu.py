@@ -5,5 +5,6 @@ import pytest
 from tests.runtime.cuda.test_detector import *  # noqa: F403
 from tests.runtime.cuda.test_executor import *  # noqa: F403
 from tests.runtime.cuda.test_letterbox import *  # noqa: F403
+from tests.runtime.cuda.test_video import *  # noqa: F403
 
 pytestmark = pytest.mark.gpu

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import closing
 from functools import partial
 from itertools import cycle
 from pathlib import Path
@@ -24,7 +25,7 @@ from trtyolo.core.reporting import as_text, seconds
 from trtyolo.demo import MODEL
 from trtyolo.demo.scenes import scene
 from trtyolo.media.images import load_image
-from trtyolo.media.video import video_writer
+from trtyolo.media.recording import Recording
 from trtyolo.runtime.cuda import staging
 from trtyolo.workflows.bench import SIZES_WH, hardware
 
@@ -77,9 +78,9 @@ def medians(ways, frame):
 def peak_megabytes(image, frames, folder):
     """With the demo model, which is small enough to hide no growth."""
     picture, path = cv2.resize(image, (1920, 1080)), folder / f"{frames}.mp4"
-    with video_writer(path, 30) as write:
+    with closing(Recording(path, 30)) as recording:
         for index in range(frames):
-            write(np.roll(picture, index, axis=1))
+            recording.write(np.roll(picture, index, axis=1), index / 30)
     return int(subprocess.check_output([sys.executable, "-c", SLOW_CONSUMER, MODEL, path])) / 1024
 
 

@@ -41,17 +41,18 @@ static void run_kernel(const Launch* l) {
 
 typedef struct Work {
     struct Work* next;
-    enum { COPY, LAUNCH, CALL, WAIT } kind;
+    enum { COPY, ROWS, LAUNCH, CALL, WAIT } kind;
     void* to;  // for CALL, its argument; for WAIT, the other stream
     const void* from;
     size_t bytes;  // for WAIT, how much of that stream's work must have finished
+    size_t rows, to_pitch, from_pitch;  // for ROWS, each of `bytes`
     Launch launch;
     CUhostFn call;
 } Work;
 
-struct CUctx_st { CUdevice device; };
+struct CUctx_st { CUdevice device; int active; struct Resource* default_stream; };
 
-typedef enum { DEVICE_MEMORY, PINNED_MEMORY, STREAM, MODULE, GRAPH, EVENT } Kind;
+typedef enum { DEVICE_MEMORY, PINNED_MEMORY, STREAM, MODULE, GRAPH, EVENT, DECODER } Kind;
 
 // Anything that must be freed. A stream, module, graph or event handle is the address of its Resource.
 typedef struct Resource {
@@ -85,7 +86,7 @@ static __thread int capture_spoiled;
 typedef struct { char name[48]; int calls, fail_at; CUresult failure; } Entry;
 
 static Entry* entry(const char* name) {
-    static Entry entries[64];
+    static Entry entries[96];
     Entry* e = entries;
     while (e->name[0] && strcmp(e->name, name)) e++;
     if (!e->name[0]) strcpy(e->name, name);
@@ -105,7 +106,7 @@ void sim_fail(const char* name, int nth, CUresult failure) {
 
 int sim_resources(void) {
     int count = 0;
-    for (Resource* r = resources; r; r = r->next) count++;
+    for (Resource* r = resources; r; r = r->next) count += r != r->context->default_stream;
     return count;
 }
 
@@ -137,7 +138,11 @@ static int holds(const Resource* r, const void* address, size_t bytes) {
     return (const char*)address >= r->start && (const char*)address + bytes <= r->start + r->bytes;
 }
 
+static Resource* create(Kind kind);
+
 static Resource* find(Kind kind, const void* address, size_t bytes) {
+    if (kind == STREAM && !address && depth)  // No other stream waits for this one, since all are non-blocking.
+        return stack[depth - 1]->default_stream = stack[depth - 1]->default_stream ?: create(STREAM);
     for (Resource* r = resources; r; r = r->next)
         if (r->kind == kind && depth && r->context == stack[depth - 1] && holds(r, address, bytes)) return r;
     return NULL;
@@ -194,6 +199,8 @@ static int run_next(Resource* stream) {
     if (w->kind == WAIT) run_until(w->to, w->bytes);
     pthread_mutex_unlock(&mutex);
     if (w->kind == COPY) memcpy(w->to, w->from, w->bytes);
+    for (size_t row = 0; w->kind == ROWS && row < w->rows; row++)
+        memcpy((char*)w->to + row * w->to_pitch, (const char*)w->from + row * w->from_pitch, w->bytes);
     if (w->kind == LAUNCH) run_kernel(&w->launch);
     if (w->kind == CALL) w->call(w->to);
     pthread_mutex_lock(&mutex);
@@ -209,7 +216,8 @@ CUresult cuDriverGetVersion(int* out) { *out = version; return CUDA_SUCCESS; }
 CUresult cuDeviceGetCount(int* count) { ENTER; *count = DEVICES; return CUDA_SUCCESS; }
 CUresult cuDeviceGetName(char* name, int size, CUdevice d) { snprintf(name, size, "Simulated GPU %d", d); return 0; }
 CUresult cuDeviceComputeCapability(int* major, int* minor, CUdevice d) { *major = MAJOR, *minor = MINOR; return 0; }
-CUresult cuDevicePrimaryCtxRetain(CUcontext* out, CUdevice d) { ENTER; *out = &contexts[d]; return CUDA_SUCCESS; }
+CUresult cuDevicePrimaryCtxRetain(CUcontext* out, CUdevice d) { ENTER; *out = &contexts[d]; return contexts[d].active = 1, 0; }
+CUresult cuDevicePrimaryCtxGetState(CUdevice d, unsigned* flags, int* active) { return *flags = 0, *active = contexts[d].active, 0; }
 CUresult cuCtxPushCurrent(CUcontext context) { ENTER; stack[depth++] = context; return CUDA_SUCCESS; }
 CUresult cuCtxPopCurrent(CUcontext* out) { IN_CONTEXT; *out = stack[--depth]; return CUDA_SUCCESS; }
 CUresult cuCtxGetCurrent(CUcontext* out) { *out = depth ? stack[depth - 1] : NULL; return CUDA_SUCCESS; }
@@ -225,6 +233,7 @@ CUresult cuDeviceGet(CUdevice* out, int ordinal) {
 CUresult cuDeviceGetAttribute(int* out, CUdevice_attribute attribute, CUdevice d) {
     if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) return *out = MAJOR, CUDA_SUCCESS;
     if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR) return *out = MINOR, CUDA_SUCCESS;
+    if (attribute == CU_DEVICE_ATTRIBUTE_TEXTURE_ALIGNMENT) return *out = 512, CUDA_SUCCESS;
     return CUDA_ERROR_NOT_SUPPORTED;
 }
 
@@ -258,6 +267,8 @@ static CUresult allocate(Kind kind, void** out, size_t bytes) {
 
 static CUresult release(Resource* memory) {
     NOT_CAPTURING;
+    Resource* legacy = memory->context->default_stream;  // FFmpeg counts on a free to wait for its copies.
+    if (legacy && memory->kind == DEVICE_MEMORY) run_until(legacy, legacy->queued);
     for (Resource* r = resources; r; r = r->next)
         for (Work* w = r->kind == STREAM ? r->work : NULL; w; w = w->next)
             REQUIRE(!holds(memory, w->to, 1) && !holds(memory, w->from, 1), "queued work needs this memory");
@@ -285,6 +296,19 @@ CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream ha
     return queue(stream, (Work){.kind = COPY, .to = to, .from = (void*)from, .bytes = bytes});
 }
 
+// FFmpeg's copy of a frame. It may begin at once, so whoever still reads the target reads poison.
+CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D* c, CUstream handle) {
+    IN_CONTEXT;
+    FIND(stream, STREAM, handle);
+    const int download = c->dstMemoryType == CU_MEMORYTYPE_HOST;
+    void* to = download ? c->dstHost : (void*)c->dstDevice;
+    const size_t span = (download ? c->srcPitch : c->dstPitch) * (c->Height - 1) + c->WidthInBytes;
+    REQUIRE(find(DEVICE_MEMORY, download ? (void*)c->srcDevice : to, span), "not inside an allocation of this context");
+    if (!download && !discard_work) memset(to, POISON, span);
+    return queue(stream, (Work){.kind = ROWS, .to = to, .from = (void*)c->srcDevice, .bytes = c->WidthInBytes,
+                                .rows = c->Height, .to_pitch = c->dstPitch, .from_pitch = c->srcPitch});
+}
+
 // ---- Streams and kernels
 
 CUresult cuStreamCreate(CUstream* out, unsigned flags) {
@@ -306,7 +330,7 @@ CUresult cuStreamSynchronize(CUstream handle) {
     IN_CONTEXT;
     NOT_CAPTURING;
     FIND(stream, STREAM, handle);
-    REQUIRE(!stream->running, "two threads wait for one stream, which this driver cannot run");
+    REQUIRE(!handle || !stream->running, "two threads wait for one stream, which this driver cannot run");
     while (run_next(stream)) {}
     return CUDA_SUCCESS;
 }
@@ -455,3 +479,54 @@ CUresult cuGraphLaunch(CUgraphExec executable, CUstream handle) {
 
 CUresult cuGraphDestroy(CUgraph handle) { IN_CONTEXT; FIND(graph, GRAPH, handle); return destroy(graph); }
 CUresult cuGraphExecDestroy(CUgraphExec handle) { IN_CONTEXT; FIND(graph, GRAPH, handle); return destroy(graph); }
+
+// ---- NVDEC, for the real FFmpeg. It decodes nothing: a decoder's nth picture is the nth that the test supplied.
+
+enum { H264 = 4, HEVC = 8, CHROMA_420 = 1, SURFACES = 64 };
+
+typedef struct {
+    int codec, chroma, extra_bits, reserved[3];
+    unsigned char supported, engines;
+    unsigned short formats;
+    unsigned max_width, max_height, max_macroblocks;
+    unsigned short min_width, min_height;
+} DecoderCaps;
+
+typedef struct { int width_in_macroblocks, height_in_macroblocks, surface; } PictureParameters;
+typedef struct { int decoded, picture_on[SURFACES], mapped; } Decoder;
+
+static struct { const char* first; int count, pitch; size_t bytes; } pictures;
+
+void sim_set_pictures(const char* first, int count, int pitch, int rows) {
+    pictures = (__typeof__(pictures)){first, count, pitch, (size_t)pitch * rows};
+}
+
+CUresult cuvidGetDecoderCaps(DecoderCaps* caps) {
+    IN_CONTEXT;
+    caps->supported = (caps->codec == H264 || caps->codec == HEVC) && caps->chroma == CHROMA_420;
+    caps->formats = 3, caps->min_width = caps->min_height = 48;
+    caps->max_width = caps->max_height = 4096, caps->max_macroblocks = 65536;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuvidCreateDecoder(void** out, const void* settings) {
+    IN_CONTEXT;
+    return *out = create(DECODER)->start = calloc(1, sizeof(Decoder)), CUDA_SUCCESS;
+}
+
+CUresult cuvidDestroyDecoder(Decoder* decoder) { IN_CONTEXT; FIND(r, DECODER, decoder); return destroy(r); }
+
+CUresult cuvidDecodePicture(Decoder* decoder, const PictureParameters* picture) {
+    IN_CONTEXT;
+    FIND(r, DECODER, decoder);
+    return decoder->picture_on[picture->surface] = decoder->decoded++ % pictures.count, CUDA_SUCCESS;
+}
+
+CUresult cuvidMapVideoFrame64(Decoder* decoder, int surface, CUdeviceptr* out, unsigned* pitch, const void* settings) {
+    IN_CONTEXT;
+    REQUIRE(!decoder->mapped++, "its one output surface is still mapped");
+    *out = (CUdeviceptr)(pictures.first + decoder->picture_on[surface] * pictures.bytes), *pitch = pictures.pitch;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuvidUnmapVideoFrame64(Decoder* decoder, CUdeviceptr address) { IN_CONTEXT; return decoder->mapped--, 0; }

@@ -14,11 +14,13 @@ from trtyolo.cli.console import complain, emit, progress_bars, say
 from trtyolo.cli.flags import Many, split, with_flags
 from trtyolo.cli.signals import Stop
 from trtyolo.core.files import GrowingFile, refuse_overwrite
+from trtyolo.core.types import Size
 from trtyolo.detections import Detections
 from trtyolo.engine.files import manifest_path
 from trtyolo.errors import Disconnected, TrtyoloError
 from trtyolo.media.records import json_line
 from trtyolo.media.sources import MEDIA_SUFFIXES, FeedNames, Source, expand, is_video
+from trtyolo.model.fit_advice import fit_advice
 from trtyolo.model.options import DetectorOptions
 
 if TYPE_CHECKING:
@@ -100,18 +102,29 @@ def predict(
             sources, on_error=report, track=track, reconnect=reconnect, decoder=decoder, **thresholds
         )
         total = len(files) if len(files) == len(sources) and not any(map(is_video, files)) else 0
+        sizes, only_video = Counter[Size](), all(map(is_video, files))
         stop, live = stack.enter_context(Stop()), False
         with closing(output):
             for done, (frame, found) in enumerate(stop.until_signalled(stream.with_frames()), 1):
                 live |= frame.live
                 output.write(frame, found)
                 progress("Detecting", done + failures, total)
+                sizes[found.image_hw] += 1
+                if done == 1 and only_video:  # A camera's run has no end to wait for.
+                    _advise(detector, sizes)
         stream.close()
+        if not only_video:
+            _advise(detector, sizes)
         if stream.dropped:
             say(f"Dropped {stream.dropped} stale frames to keep up.")
     if stop.signal and not live:  # A live source has no other end, but a file was left unfinished.
         raise SystemExit(128 + stop.signal)
     return 2 if failures else 0
+
+
+def _advise(detector: "trtyolo.Detector", sizes: Counter[Size]) -> None:
+    if advice := fit_advice(detector.description, sizes):
+        complain(advice, "note")
 
 
 def _targets(sources: Sequence[Source], folder: Path) -> dict[str | None, Path]:

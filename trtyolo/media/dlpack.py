@@ -77,6 +77,10 @@ def borrow(array: Any, stream: int) -> DeviceFrame:
     return DeviceFrame(array, capsule, tensor.data + tensor.byte_offset, shape, strides)
 
 
+def bits_of(capsule: object) -> int:
+    return _Tensor.from_address(_capsule_pointer(capsule, b"dltensor")).bits
+
+
 def _export(array: Any, stream: int) -> object:
     try:
         return array.__dlpack__(stream=stream)

@@ -48,4 +48,4 @@ def _size(source: Any) -> Size:
     with closing(read_frames([source], load_image)) as frames:
         if isinstance(first := next(frames), TrtyoloError):
             raise first
-        return first[0].image.shape[:2]
+        return first[0].pixels.shape[:2]

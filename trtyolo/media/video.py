@@ -6,7 +6,7 @@ import os
 import struct
 import time
 from collections.abc import Iterator
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from typing import Any
 
 import av
@@ -16,6 +16,7 @@ from av.sidedata.sidedata import SideDataContainer
 from trtyolo.core.types import Array, PathLike
 from trtyolo.errors import Disconnected, TrtyoloError
 from trtyolo.media.damage import Damage, frames
+from trtyolo.media.dlpack import bits_of
 from trtyolo.media.sources import is_url, name_of
 from trtyolo.media.yuv import Display, Nvdec, YuvFrame, pixels_of
 
@@ -108,7 +109,7 @@ class Video:
                 decoded = self._decoder.decode(packet)
             except av.FFmpegError as error:
                 if self._nvdec and seen_key and not damage.frames:
-                    raise _no_nvdec(self.name, error.strerror) from None
+                    raise _no_nvdec(self.name, f"its size or format is refused: {error.strerror}") from None
                 if starts_clean or damage.frames:  # Whoever joins a stream midway must wait for a key frame.
                     damage.found()
                 decoded = []
@@ -153,7 +154,7 @@ class Video:
 
     def _display(self, decoded: av.VideoFrame) -> Display:
         if self._nvdec:
-            _require_nv12(decoded, self._decoder, self.name)
+            _require_nv12(decoded, self.name)
         aspect = float(self._pixel_aspect or self._decoder.sample_aspect_ratio or 1)
         aspect = aspect if 1 / _MOST_STRETCH <= aspect <= _MOST_STRETCH else 1
         height, width = decoded.height, max(round(decoded.width * aspect), 1)
@@ -213,8 +214,6 @@ def _open(source: PathLike, name: str, nvdec: Nvdec | None) -> av.container.Inpu
     try:
         with nvdec.context if nvdec else nullcontext():
             container = av.open(where, "r", container_options=options, timeout=timeout, hwaccel=hwaccel, **_ANY_TAGS)
-    except RuntimeError:
-        raise _no_nvdec(name, "it has no decoder for that codec") from None
     except av.FFmpegError as error:
         if nvdec and not error.filename:  # The input did open.
             raise _no_nvdec(name, error.strerror) from None
@@ -225,6 +224,8 @@ def _open(source: PathLike, name: str, nvdec: Nvdec | None) -> av.container.Inpu
         raise TrtyoloError(
             f"Cannot open {name}. It is cut short, or is not a video. Copy it again, or re-encode it with ffmpeg."
         ) from None
+    except RuntimeError:
+        raise _no_nvdec(name, "it has no decoder for that codec") from None
     if timeout and time.monotonic() - asked >= timeout and not _has_length(container):  # It answered, and fell silent.
         container.close()
         raise _no_answer(name, silent)
@@ -241,11 +242,15 @@ def _no_answer(name: str, reason: str | None) -> Disconnected:
     return Disconnected(f"Cannot open {name} ({reason}). Check the address, the login and the network.")
 
 
-def _require_nv12(decoded: av.VideoFrame, decoder: Any, name: str) -> None:
+def _require_nv12(decoded: av.VideoFrame, name: str) -> None:
+    """PyAV 17 does not name the format of a frame on the GPU, so its planes must tell."""
     if decoded.format.name != "cuda":
         raise _no_nvdec(name, "it has no decoder for that codec")
-    if (layout := decoder.sw_format.name) not in ("nv12", "yuv420p", "yuvj420p"):
-        raise _no_nvdec(name, f"its frames are {layout}, and only 8-bit 4:2:0 is read on the GPU")
+    luma, *chroma = decoded.planes
+    with suppress(NotImplementedError):
+        if [plane.height for plane in chroma] == [-(-luma.height // 2)] and bits_of(luma.__dlpack__()) == 8:
+            return
+    raise _no_nvdec(name, "only 8-bit 4:2:0 is read on the GPU")
 
 
 def _no_nvdec(name: str, reason: str | None) -> TrtyoloError:

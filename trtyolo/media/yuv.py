@@ -55,6 +55,8 @@ class YuvLayout(NamedTuple):
     format: str
     """FFmpeg's name. "cuda" is NV12 on a GPU."""
     pitches: tuple[int, ...]
+    chroma_offset: int
+    """On a GPU, the bytes from the luma plane to the chroma plane."""
     matrix: int
     full_range: bool
 
@@ -62,13 +64,18 @@ class YuvLayout(NamedTuple):
 class YuvFrame:
     """8-bit YUV planes, on the host or a GPU. The decoder does not reuse their memory while this lives."""
 
-    __slots__ = ("_image", "decoded", "layout", "planes", "shape")
+    __slots__ = ("_image", "address", "decoded", "layout", "planes", "shape")
 
     def __init__(self, decoded: "av.VideoFrame", display: Display) -> None:
-        self.decoded, self.planes, self.shape = decoded, decoded.planes, (*display.size_hw, 3)
+        self.decoded, self.shape = decoded, (*display.size_hw, 3)
+        self.planes: tuple[Any, ...] = decoded.planes
         name, pitches = decoded.format.name, tuple(plane.line_size for plane in self.planes)
         full_range = decoded.color_range == FULL_RANGE or name.startswith("yuvj")
-        self.layout = YuvLayout(display, (decoded.height, decoded.width), name, pitches, decoded.colorspace, full_range)
+        self.address = self.planes[0].buffer_ptr if name == "cuda" else 0
+        """Of the luma plane, if that is on a GPU."""
+        offset = self.address and self.planes[1].buffer_ptr - self.address
+        stored_hw = decoded.height, decoded.width
+        self.layout = YuvLayout(display, stored_hw, name, pitches, offset, decoded.colorspace, full_range)
         self._image: Array | None = None
 
     @property
@@ -90,7 +97,7 @@ def pixels_of(decoded: "av.VideoFrame", display: Display) -> YuvFrame | Array:
     """What the kernel cannot read, such as 10 bits or RGB, is converted now."""
     if decoded.format.name in CHROMA_SHIFTS and decoded.colorspace in LUMA_WEIGHTS:
         frame = YuvFrame(decoded, display)
-        if min(frame.layout.pitches) > 0:
+        if min(pitches := frame.layout.pitches) > 0 and pitches[1] == pitches[-1]:
             return frame
     return to_bgr(decoded, display)
 

@@ -66,7 +66,7 @@ class Slot(Protocol):
     """Room for one batch in flight. The scheduler gives it to one thread at a time, so it needs no lock."""
 
     def start(self, frames: Sequence[Pixels], settings: Sequence[Settings]) -> None:
-        """Takes HxWx3 BGR uint8 frames that share a canvas. Those on the host may be reused once this returns."""
+        """Takes BGR or YUV frames that share a canvas. Arrays on the host may be reused once this returns."""
 
     def finish(self) -> Sequence[Outcome]:
         """Wait for the batch that was started last. May be called again if it was interrupted."""

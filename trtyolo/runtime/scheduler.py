@@ -63,7 +63,8 @@ class Scheduler:
     def __init__(self, executor: Executor) -> None:
         self._executor, self._max_batch = executor, executor.description.batch.largest
         self._letterbox = executor.description.letterbox if len(executor.description.sizes) > 1 else None
-        self.capacity = (len(executor.slots) + 1) * self._max_batch
+        self.in_flight = len(executor.slots) * self._max_batch
+        self.capacity = self.in_flight + self._max_batch
         """The frames that keep every slot busy and the next batch full."""
         self.closed, self._process = False, _process
         self._lanes = [_Lane(slot) for slot in executor.slots]
@@ -119,7 +120,7 @@ class Scheduler:
         request, read_late = Request(frame, settings), borrowed and isinstance(frame, DeviceFrame)
         if more_follow or not self._turn(self._claim_free, request):
             full = len(self._queue) + 1 >= self._max_batch
-            if borrowed and not full and not isinstance(frame, DeviceFrame):
+            if borrowed and not full and isinstance(frame, np.ndarray):
                 request.picture = frame.copy()
             self._queue.append(request)
             while full and not request.started and request.outcome is None:

@@ -52,7 +52,6 @@ class Reader:
     def __init__(
         self,
         scheduler: Scheduler,
-        in_flight: int,
         source: Any,
         settings: Settings,
         live: bool | None,
@@ -60,9 +59,7 @@ class Reader:
         reconnect: bool,
         nvdec: Nvdec | None,
     ) -> None:
-        """`in_flight` is how many frames the slots hold."""
         self.scheduler, self._settings, self._live, self._reuses_buffers = scheduler, settings, live, reuses_buffers
-        self._in_flight = in_flight
         self.keep_images, self.dropped = False, 0
         self._turns: deque[deque[_Entry]] = deque()
         """For each entry in order of arrival, the queue of the thread that holds it."""
@@ -113,7 +110,7 @@ class Reader:
         """The live frames that are next in turn, as many as the slots hold. No newer frame may replace them now."""
         due = [first]
         for queue in self._turns:
-            if len(due) == self._in_flight:
+            if len(due) == self.scheduler.in_flight:
                 break
             if isinstance(item := queue[0], _Item) and item.request is None and item.droppable:
                 item.droppable = False

@@ -12,13 +12,16 @@ from dataclasses import replace
 from types import SimpleNamespace
 from unittest import TestCase, mock
 
+import av
 import numpy as np
 import onnx
 import pytest
+from av.codec.hwaccel import HWAccel
 
 from tests import exports
 from tests.runtime.cuda.models import Batches, Model, assert_same, frames, with_models
 from tests.runtime.cuda.producer import GpuArray, Producer
+from tests.runtime.cuda.test_video import write_h264
 from tests.simulated import tensorrt_double
 from tests.simulated.driver import DRIVER_MISMATCH, LAUNCH_FAILED, NO_DEVICE, OUT_OF_MEMORY
 from tests.simulated.host_work import Launch
@@ -27,6 +30,7 @@ from trtyolo.core.gpu import describe_device, gpu_count
 from trtyolo.deploy.common import detect_each
 from trtyolo.model.onnx_file import describe
 from trtyolo.model.options import Batch
+from trtyolo.runtime.cuda import staging
 from trtyolo.runtime.cuda.driver import bindings, pycuda
 from trtyolo.runtime.cuda.executor import CudaExecutor
 from trtyolo.runtime.cuda.slot import captured_sizes
@@ -383,3 +387,16 @@ def test_outputs_can_be_read_in_place_of_finishing(rig, model):
         executor.slots[0].start(images, [model.settings(conf=0.9)])
         best = executor.slots[0].outputs()[0]["det_scores"][0]
     assert best == pytest.approx(model.on_cpu(images)[0].confidence[0], abs=1e-3)
+
+
+def test_nvdec_decodes_on_the_detectors_own_gpu_and_no_pixel_crosses_the_bus(rig, model, tmp_path):
+    rig.supply_pictures(clip := write_h264(tmp_path / "v.mp4", 6))
+    with model.detector(rig, "cuda:1") as detect, mock.patch.object(staging, "_copy_rows", side_effect=AssertionError):
+        with rig.counting("cuvidDecodePicture", "cuMemcpy2DAsync_v2") as calls:
+            assert all(map(len, detect.stream(clip, decoder="nvdec")))
+        # FFmpeg's own copy of two planes, from the decoder's surface to its pool.
+        assert calls == {"cuvidDecodePicture": 6, "cuMemcpy2DAsync_v2": 12}
+        with pytest.raises(av.FFmpegError):  # What PyAV would ask for, left to itself.
+            av.open(str(clip), hwaccel=HWAccel("cuda", "1", allow_software_fallback=False, is_hw_owned=True))
+        with rig.failing("cuvidCreateDecoder", OUT_OF_MEMORY), pytest.raises(TrtyoloError, match="NVDEC cannot"):
+            next(detect.stream(clip, decoder="nvdec"))

@@ -4,13 +4,14 @@ import ast
 import importlib.util
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import trtyolo.runtime
-from tests.runtime.cuda import test_detector, test_driver_use, test_executor, test_letterbox
+from tests.runtime.cuda import test_detector, test_driver_use, test_executor, test_letterbox, test_video
 from tests.runtime.cuda.models import frames
 from tests.simulated.driver import NO_DEVICE
 from trtyolo.runtime.cuda.kernel import compile_kernel
@@ -77,6 +78,9 @@ def run_guards(rig, model):
     test_letterbox.test_a_float_input_is_planar_rgb_over_255(rig, np.float32)
     test_driver_use.test_a_slot_waits_for_what_a_failed_start_left_behind(rig, model)
     test_driver_use.test_outputs_can_be_read_in_place_of_finishing(rig, model)
+    with tempfile.TemporaryDirectory() as folder:
+        clip = test_video.write_h264(Path(folder, "v.mp4"), 3)
+        test_video.test_nvdec_gives_the_cpu_decoders_boxes_and_pictures(rig, model, clip)
     for rival in "submit", "run", "result", "close":
         test_driver_use.test_a_slot_that_one_thread_is_retiring_is_kept_from_the_others(rig, model, rival)
 
@@ -103,7 +107,7 @@ def passes_without(worker, variants):
 
 
 def test_the_guards_pass_when_nothing_is_removed(passes_without):
-    assert len(WAITS) >= 11
+    assert len(WAITS) >= 12
     assert passes_without("cuda.slot", line=0)
 
 

@@ -24,6 +24,7 @@ from trtyolo.core.gpu import driver_major
 from trtyolo.core.letterbox import Letterbox
 from trtyolo.core.types import Array, Size
 from trtyolo.errors import TrtyoloError
+from trtyolo.media.yuv import LUMA_WEIGHTS, YuvLayout
 from trtyolo.model.preprocess import Preprocess
 from trtyolo.runtime.cuda.driver import bindings, checked, install_hint, new_stream, pycuda
 from trtyolo.runtime.cuda.memory import HostDeviceBuffer
@@ -35,7 +36,7 @@ WORD = np.dtype(np.uint64)
 
 def source_dtype(size_hw: Size) -> np.dtype[Any]:
     """The kernel's `Source` and the taps that follow it. All zeros stands for an image of padding alone."""
-    header = [("blue", np.uint64), ("steps", np.int64, 3)]
+    header = [("first", np.uint64), ("steps", np.int64, 3), ("chroma", np.int64, 4), ("colours", np.int32, 8)]
     return np.dtype([*header, ("taps", _TAP, (sum(size_hw),))], align=True)
 
 
@@ -43,7 +44,10 @@ class Sampling(NamedTuple):
     rows: Array
     """The frame's rows that the resize reads, ascending."""
     taps: Array
-    """A tap for each output row, counting in `rows`, then one for each output column."""
+    """A tap for each output row, counting in `rows`, then one for each output column.
+
+    For a frame that is shown transposed, it is the columns' taps that count in `rows`.
+    """
 
 
 def _axis_taps(source: int, resized: int, snap_edges: bool) -> Array:
@@ -62,19 +66,34 @@ def _axis_taps(source: int, resized: int, snap_edges: bool) -> Array:
 
 
 @functools.lru_cache(maxsize=256)
-def sampling(letterbox: Letterbox, every_row: bool = False) -> Sampling:
-    """`every_row` is for a frame that is on the device whole."""
-    (height, width), (resized_height, resized_width) = letterbox.image_hw, letterbox.resized_hw
+def sampling(letterbox: Letterbox, every_row: bool = False, yuv: YuvLayout | None = None) -> Sampling:
+    """`every_row` is for a frame that is on the device whole. The taps also turn and stretch a video's frame."""
+    stored_hw, transposed = (yuv.stored_hw, yuv.display.transposed) if yuv else (letterbox.image_hw, False)
+    (height, width), (resized_height, resized_width) = stored_hw[:: -1 if transposed else 1], letterbox.resized_hw
     # Past the edge OpenCV gives a column all the weight, but blends a row with itself, which rounds lower.
     down = _axis_taps(height, resized_height, snap_edges=False)
     across = _axis_taps(width, resized_width, snap_edges=True)
-    rows = np.arange(height) if every_row else np.unique(down["index"]).astype(np.intp)
-    down["index"] = np.searchsorted(rows, down["index"])
+    if yuv and yuv.display.flip_rows:
+        down["index"] = height - 1 - down["index"]
+    if yuv and yuv.display.flip_columns:
+        across["index"] = width - 1 - across["index"]
+    by_row = across if transposed else down
+    rows = np.arange(stored_hw[0]) if every_row else np.unique(by_row["index"]).astype(np.intp)
+    by_row["index"] = np.searchsorted(rows, by_row["index"])
 
     taps = np.zeros(sum(letterbox.input_hw), _TAP)
     taps[letterbox.top :][:resized_height] = down
     taps[letterbox.input_hw[0] + letterbox.left :][:resized_width] = across
     return Sampling(rows, taps)
+
+
+def colour_matrix(yuv: YuvLayout) -> tuple[int, ...]:
+    """The end of the kernel's `Chroma`, from Y = Kr R + Kg G + Kb B, U = (B - Y) / (2 - 2 Kb), and V likewise."""
+    red, blue = LUMA_WEIGHTS[yuv.matrix]
+    black, luma_gain, chroma_gain = (0, 1.0, 1.0) if yuv.full_range else (16, 255 / 219, 255 / 224)
+    u_blue, v_red, green = 2 * (1 - blue) * chroma_gain, 2 * (1 - red) * chroma_gain, 1 - red - blue
+    gains = luma_gain, u_blue, -u_blue * blue / green, -v_red * red / green, v_red
+    return black, *(round(gain * 65536) for gain in gains)
 
 
 def reads_pairs(letterbox: Letterbox) -> bool:

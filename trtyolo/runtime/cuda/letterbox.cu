@@ -1,4 +1,5 @@
-// Letterboxes a batch of BGR frames, one thread an output pixel, byte-equal to OpenCV's INTER_LINEAR.
+// Letterboxes a batch of BGR or YUV frames, one thread an output pixel, byte-equal to OpenCV's INTER_LINEAR.
+// Of a YUV frame, just the pixels that are blended become BGR first, each with its nearest chroma.
 //
 // Everything that depends on a frame is read from its Source, which staging.py writes, so one captured
 // launch serves every frame size. The arithmetic is all integer, so no compiler can round it differently.
@@ -15,36 +16,59 @@ typedef struct {
     short first_weight, second_weight;
 } Tap;
 
+// Where a YUV frame's chroma lies, and its matrix in 65536ths.
+typedef struct {
+    long long u, v;              // bytes from the first luma sample to the first of each
+    long long pitch, step;       // as in Source
+    int row_shift, column_shift; // from a Tap's index to its chroma's
+    int black, luma_gain;        // the gain is zero for a BGR frame
+    int u_blue, u_green, v_green, v_red;
+} Chroma;
+
 // Followed in memory by a Tap for each output row, then one for each output column.
 typedef struct {
-    const unsigned char* blue;  // of the top left pixel
+    const unsigned char* first; // the blue, or the luma, of the top left pixel
     long long pitch;            // bytes from a row to the next
     long long pixel_step;       // bytes for each step of a column's Tap: usually a pixel
     long long channel_step;     // bytes from blue to green: -1 for a frame that is stored as RGB
+    Chroma chroma;
 } Source;
 
 typedef struct {
     unsigned char bgr[3];
 } Pixel;
 
-__device__ static int across(const unsigned char* row, long long step, Tap column) {
-    return row[step * column.first] * column.first_weight + row[step * column.second] * column.second_weight;
+__device__ static unsigned char rounded(int fixed) {
+    return (unsigned char)(fixed < 0 ? 0 : fixed > 255 << 16 ? 255 : (fixed + (1 << 15)) >> 16);
+}
+
+__device__ static Pixel pixel_at(const Source* source, int row, int column) {
+    const unsigned char* at = source->first + row * source->pitch + column * source->pixel_step;
+    const Chroma* c = &source->chroma;
+    if (!c->luma_gain) {
+        const Pixel stored = {{at[0], at[source->channel_step], at[2 * source->channel_step]}};
+        return stored;
+    }
+    const long long offset = (row >> c->row_shift) * c->pitch + (column >> c->column_shift) * c->step;
+    const int u = source->first[c->u + offset] - 128, v = source->first[c->v + offset] - 128;
+    const int y = (*at - c->black) * c->luma_gain;
+    const int blue = y + u * c->u_blue, green = y + u * c->u_green + v * c->v_green, red = y + v * c->v_red;
+    const Pixel converted = {{rounded(blue), rounded(green), rounded(red)}};
+    return converted;
 }
 
 __device__ static Pixel sample(const Source* source, int height, int y, int x, int pad) {
     const Tap* taps = (const Tap*)(source + 1);
     const Tap row = taps[y], column = taps[height + x];
-    const int inside = (row.first_weight | row.second_weight) && (column.first_weight | column.second_weight);
-    Pixel pixel;
+    Pixel pixel = {{(unsigned char)pad, (unsigned char)pad, (unsigned char)pad}};
+    if (!(row.first_weight | row.second_weight) || !(column.first_weight | column.second_weight)) return pixel;
+    const Pixel a = pixel_at(source, row.first, column.first), b = pixel_at(source, row.first, column.second);
+    const Pixel c = pixel_at(source, row.second, column.first), d = pixel_at(source, row.second, column.second);
     for (int channel = 0; channel < 3; channel++) {
-        int value = pad;
-        if (inside) {
-            const unsigned char* plane = source->blue + channel * source->channel_step;
-            const int upper = across(plane + row.first * source->pitch, source->pixel_step, column);
-            const int lower = across(plane + row.second * source->pitch, source->pixel_step, column);
-            // OpenCV drops low bits at these three places; an exact blend is one level off in many pixels.
-            value = (((upper >> 4) * row.first_weight >> 16) + ((lower >> 4) * row.second_weight >> 16) + 2) >> 2;
-        }
+        const int upper = a.bgr[channel] * column.first_weight + b.bgr[channel] * column.second_weight;
+        const int lower = c.bgr[channel] * column.first_weight + d.bgr[channel] * column.second_weight;
+        // OpenCV drops low bits at these three places; an exact blend is one level off in many pixels.
+        const int value = (((upper >> 4) * row.first_weight >> 16) + ((lower >> 4) * row.second_weight >> 16) + 2) >> 2;
         pixel.bgr[channel] = (unsigned char)value;
     }
     return pixel;

@@ -219,7 +219,7 @@ class CudaSlot:
         self._busy, self._launch, self._settings = True, launch, settings
         self._letterboxes = self._staging.upload(frames, settings, launch.size, self._stream)
         if self._staging.borrowed:
-            self._device.input.precede(self._stream)
+            self._device.input.precede(self._stream, self._staging.borrowed)
         if launch.graph:
             launch.graph.launch()
         else:

@@ -8,6 +8,7 @@ where it lies: its whole upload is that address.
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +16,9 @@ import numpy as np
 from trtyolo.core.letterbox import Letterbox
 from trtyolo.core.types import Array, Size
 from trtyolo.media.dlpack import DeviceFrame, Pixels
+from trtyolo.media.yuv import CHROMA_SHIFTS, YuvFrame, YuvLayout
 from trtyolo.runtime.cuda.driver import new_stream, pycuda
-from trtyolo.runtime.cuda.kernel import WORD, pair_taps, pairs_of, reads_pairs, sampling, source_dtype
+from trtyolo.runtime.cuda.kernel import WORD, colour_matrix, pair_taps, pairs_of, reads_pairs, sampling, source_dtype
 from trtyolo.runtime.cuda.memory import BufferLayout, HostDeviceBuffer, TensorSpec, aligned
 from trtyolo.runtime.executor import Settings
 
@@ -30,6 +32,8 @@ class Placement(NamedTuple):
     """The rows to copy."""
     pinned: Array
     address: int
+    planes: Sequence[tuple[Array | slice, Array]] = ()
+    """For each plane of a YUV frame, the rows to copy, and their part of `pinned`."""
 
 
 class Staging:
@@ -52,7 +56,7 @@ class Staging:
         self._placed_for: object = None
         self._letterboxes: list[Letterbox] = []
         self.placements: list[Placement] = []
-        self.borrowed: list[DeviceFrame] = []
+        self.borrowed: list[DeviceFrame | YuvFrame] = []
         """The device frames that the stream will read. The caller empties this once it has."""
 
         self.input_addresses = layout.addresses(self._control.address)
@@ -78,12 +82,15 @@ class Staging:
 
         # An upload a frame, so that each crosses the bus while the next is being copied.
         for index, frame in enumerate(frames):
-            rgb, rows, pinned, address = self.placements[index]
-            if isinstance(frame, DeviceFrame):
+            rgb, rows, pinned, address, planes = self.placements[index]
+            if isinstance(frame, np.ndarray):
+                _copy_rows(frame[..., ::-1] if rgb else frame, rows, pinned)
+            elif isinstance(frame, DeviceFrame) or frame.address:
                 self.borrowed.append(frame)
                 pinned[0] = frame.address
             else:
-                _copy_rows(frame[..., ::-1] if rgb else frame, rows, pinned)
+                for plane, (rows, out) in zip(frame.planes, planes, strict=True):
+                    _copy_rows(np.frombuffer(plane, np.uint8).reshape(-1, out.shape[1]), rows, out)
             self._upload(address, pinned, stream)
         return self._letterboxes
 
@@ -96,11 +103,14 @@ class Staging:
         self._letterboxes = [self._fit(frame.shape[:2]) for frame in frames]
         self.placements = []
         pairs = list(zip(frames, self._letterboxes, strict=True))
-        sizes = [0 if isinstance(frame, DeviceFrame) else _staged_bytes(letterbox) for frame, letterbox in pairs]
+        sizes = [_staged_bytes(frame, letterbox) for frame, letterbox in pairs]
         self._reserve(sum(sizes))
         for index, (frame, letterbox) in enumerate(pairs):
             if isinstance(frame, DeviceFrame):
-                self._place_borrowed(index, frame, letterbox)
+                self._set_source(index, frame.address, frame.strides, sampling(letterbox, every_row=True).taps)
+                self._place_borrowed(index)
+            elif isinstance(frame, YuvFrame):
+                self._place_yuv(index, frame, letterbox, offset=sum(sizes[:index]))
             else:
                 self._place_staged(index, frame, letterbox, offset=sum(sizes[:index]))
 
@@ -117,15 +127,33 @@ class Staging:
         self._set_source(index, address + 2 * rgb, (pitch, column_step, -1 if rgb else 1), taps)
         self.placements.append(Placement(rgb, _as_slice(rows), pinned, address))
 
-    def _place_borrowed(self, index: int, frame: DeviceFrame, letterbox: Letterbox) -> None:
-        self._set_source(index, frame.address, frame.strides, sampling(letterbox, every_row=True).taps)
+    def _place_yuv(self, index: int, frame: YuvFrame, letterbox: Letterbox, offset: int) -> None:
+        yuv, (row_shift, column_shift) = frame.layout, CHROMA_SHIFTS[frame.layout.format]
+        if frame.address:
+            first, starts = frame.address, [0, yuv.chroma_offset]
+            self._place_borrowed(index)
+        else:
+            first, (row_shift, planes) = self._pixels.address + offset, _staged_planes(letterbox, yuv)
+            pinned = self._pixels.host[offset : offset + planes[-1].end]
+            parts = [(plane.rows, pinned[plane.start : plane.end].reshape(-1, plane.pitch)) for plane in planes]
+            starts = [plane.start for plane in planes]
+            self.placements.append(Placement(False, slice(0), pinned, first, parts))
+        # With two planes, U and V take turns in the second.
+        u, v, chroma_step = (starts[1], starts[1] + 1, 2) if len(starts) == 2 else (*starts[1:], 1)
+        steps = [(yuv.pitches[0], yuv.pitches[1], row_shift), (1, chroma_step, column_shift)]
+        luma_steps, chroma_steps, shifts = zip(*(steps[::-1] if yuv.display.transposed else steps), strict=True)
+        source = self._set_source(index, first, (*luma_steps, 0), sampling(letterbox, bool(frame.address), yuv).taps)
+        source["chroma"], source["colours"] = (u, v, *chroma_steps), (*shifts, *colour_matrix(yuv))
+
+    def _place_borrowed(self, index: int) -> None:
         offset = index * self._sources.itemsize
         pointer = np.ndarray(1, np.uint64, self._control.host, self._sources_offset + offset)
         self.placements.append(Placement(False, slice(0), pointer, self.sources_address + offset))
 
-    def _set_source(self, index: int, blue: int, steps: tuple[int, ...], taps: Array) -> None:
+    def _set_source(self, index: int, first: int, steps: tuple[int, ...], taps: Array) -> Any:
         source = self._sources[index]
-        source["blue"], source["steps"], source["taps"][: len(taps)] = blue, steps, taps
+        source["first"], source["steps"], source["colours"], source["taps"][: len(taps)] = first, steps, 0, taps
+        return source
 
     def _reserve(self, nbytes: int) -> None:
         if nbytes > (capacity := len(self._pixels.host)):
@@ -134,8 +162,33 @@ class Staging:
             smaller.free()
 
 
-def _staged_bytes(letterbox: Letterbox) -> int:
-    return aligned(len(sampling(letterbox).rows) * letterbox.image_hw[1] * 3)
+class _Plane(NamedTuple):
+    """The rows that are staged of a YUV frame's plane, and their place among the frame's staged bytes."""
+
+    rows: Array | slice
+    pitch: int
+    start: int
+    end: int
+
+
+@lru_cache(maxsize=256)
+def _staged_planes(letterbox: Letterbox, yuv: YuvLayout) -> tuple[int, list[_Plane]]:
+    """And the shift from a staged row of luma to its chroma. Pairs of rows share theirs only if every pair can."""
+    luma = sampling(letterbox, False, yuv).rows
+    chroma = luma >> CHROMA_SHIFTS[yuv.format][0]
+    shift = int(np.array_equal(chroma[::2].repeat(2)[: len(chroma)], chroma))
+    planes, end = [], 0
+    for rows, pitch in zip((luma, chroma[:: 1 + shift], chroma[:: 1 + shift]), yuv.pitches, strict=False):
+        planes.append(_Plane(_as_slice(rows), pitch, end, end := end + len(rows) * pitch))
+    return shift, planes
+
+
+def _staged_bytes(frame: Pixels, letterbox: Letterbox) -> int:
+    if isinstance(frame, np.ndarray):
+        return aligned(len(sampling(letterbox).rows) * letterbox.image_hw[1] * 3)
+    if isinstance(frame, DeviceFrame) or frame.address:
+        return 0
+    return aligned(_staged_planes(letterbox, frame.layout)[1][-1].end)
 
 
 def _as_slice(rows: Array) -> Array | slice:
@@ -159,14 +212,19 @@ class DeviceInput:
     A producer orders its work against a stream that it is given, and must be asked on the caller's own thread, since
     that is where its current stream is set. The frame's slot is not known by then, so every producer is given this
     one stream, which does nothing but wait, and a slot waits for it in turn.
+
+    PyAV takes no such stream. FFmpeg copies each frame out of NVDEC on the default stream, and does not wait for that.
     """
 
     def __init__(self, cleanup: ExitStack) -> None:
         cleanup.callback(vars(self).clear)
         self.stream = new_stream()
-        self._event = pycuda().Event(pycuda().event_flags.DISABLE_TIMING)
+        self._event, self._decoded = (pycuda().Event(pycuda().event_flags.DISABLE_TIMING) for _ in range(2))
 
-    def precede(self, stream: Any) -> None:
+    def precede(self, stream: Any, frames: Sequence[Pixels]) -> None:
         """Make `stream` wait for every frame borrowed so far. Another slot's later record only waits for more."""
+        if any(isinstance(frame, YuvFrame) for frame in frames):
+            self._decoded.record()
+            stream.wait_for_event(self._decoded)
         self._event.record(self.stream)
         stream.wait_for_event(self._event)
