@@ -230,6 +230,7 @@ def clip(tmp_path_factory):
 
 KINDS = {
     "a.mp4": "-c copy -movflags faststart",
+    "index-last.mp4": "-c copy",
     "fragments.mp4": "-c copy -movflags frag_keyframe+empty_moov",
     "a.mkv": "-c copy",
     "jpegs.mkv": "-an -c:v mjpeg",
@@ -263,14 +264,16 @@ def test_frames_lost_to_a_hole_or_a_blank_end_are_an_error_after_the_rest(whole,
         for end in start + len(content) // 5, len(content):
             path.write_bytes(content[:start] + bytes(end - start) + content[end:])
             frames = []
-            with pytest.raises(TrtyoloError, match="is damaged"):
+            with pytest.raises(TrtyoloError, match=r"is damaged|index-last.mp4. It is cut short"):
                 frames.extend(Video(path))
             counts.append(len(frames))
-        assert counts[0] > counts[1] > 0 or (whole.name == "fragments.mp4" and counts[0] == counts[1] > 0)
+        # FFmpeg does not find its way past a hole between fragments, and nothing can be read with no index.
+        assert counts[0] > counts[1] or (whole.name == "fragments.mp4" and counts[0] == counts[1])
+        assert counts[1] or whole.name == "index-last.mp4"
 
 
 def test_a_download_that_is_cut_is_an_error(whole):
-    if whole.suffix in (".mp4", ".mkv", ".flv") and whole.stem != "fragments":
+    if whole.suffix in (".mp4", ".mkv", ".flv", ".avi") and whole.stem != "fragments":
         with serving(whole.read_bytes()[: whole.stat().st_size // 3], whole.name) as url, pytest.raises(TrtyoloError):
             list(Video(url))
     with serving(whole.read_bytes(), whole.name, sent=2 / 3) as url, pytest.raises(TrtyoloError):
@@ -290,6 +293,19 @@ def test_a_recording_that_starts_between_key_frames_is_no_damage(clip, tmp_path)
     content = ffmpeg("-i", clip, "-an -c copy -f mpegts -")
     (path := tmp_path / "v.ts").write_bytes(content[len(content) // 188 // 10 * 188 :])
     assert len(list(Video(path))) == len(frame_times(path)) == 40
+
+
+def test_a_cropped_left_edge_is_left_out(tmp_path):
+    path = encode(tmp_path / "v.mp4", [picture(4)], "-pix_fmt yuv420p -crf 8 -bsf:v h264_metadata=crop_left=6")
+    assert difference(images_of(path)[0], picture(4)[:, 6:]) < 5
+
+
+def test_a_live_playlist_gives_its_frames_at_their_own_pace(clip):
+    with serving(ffmpeg("-i", clip, "-an -c copy -f mpegts -"), "a.ts") as url:
+        playlist = "#EXTM3U\n#EXT-X-TARGETDURATION:2\n#EXT-X-MEDIA-SEQUENCE:0\n" + f"#EXTINF:2,\n{url}\n" * 3
+        with serving(playlist.encode(), "v.m3u8") as url:
+            source, start = Video(url), time.monotonic()
+            assert source.live and next(seconds for _, seconds in source if seconds >= 0.4) <= time.monotonic() - start
 
 
 def test_a_file_with_no_video_says_so(clip, tmp_path):

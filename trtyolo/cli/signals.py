@@ -35,10 +35,11 @@ class Stop:
             try:
                 self._waiting = True
                 item = None if self.signal else next(items, None)
-                self._waiting = False
             except KeyboardInterrupt:
                 self.signal = self.signal or signal.SIGINT
                 return
+            finally:
+                self._waiting = False
             if item is None:
                 return
             yield item

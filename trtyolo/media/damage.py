@@ -23,6 +23,7 @@ _TIMED = {"matroska", "flv"}
 _RAW = {"h264", "hevc", "mjpeg"}
 _HOLE = bytes(4096)
 """Their coding has no such run, but a JPEG may be padded with one."""
+_UNKNOWN_AVI_LENGTH = 1 << 30
 _PARSER_DELAY = 2
 """A break in MPEG-TS is flagged up to this many packets early."""
 
@@ -94,7 +95,9 @@ class Damage:
         return f"is damaged{where}: {frames(self.frames)} could be read, and others are lost or spoiled. Copy it again."
 
     def _ended_early(self) -> bool:
-        """By more than a second. Only for a file whose structure cannot be checked, since durations can be wrong."""
+        """Only for a file whose structure cannot be checked, since a declared length can be wrong."""
+        if self._kind == "avi":
+            return (self._last_dts or 0) + max(self._longest_step, 1) < self._stream.frames < _UNKNOWN_AVI_LENGTH
         missing = (self._container.duration or 0) / av.time_base - self._reached
         return self._kind in _TIMED and missing > 1 + self._longest_step / self._ticks_a_second
 

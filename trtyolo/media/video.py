@@ -4,9 +4,11 @@ import errno
 import math
 import os
 import struct
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import closing, nullcontext, suppress
+from pathlib import Path
 from typing import Any
 
 import av
@@ -17,7 +19,7 @@ from trtyolo.core.types import Array, PathLike
 from trtyolo.errors import Disconnected, TrtyoloError
 from trtyolo.media.damage import Damage, frames
 from trtyolo.media.dlpack import bits_of
-from trtyolo.media.sources import is_url, name_of
+from trtyolo.media.sources import is_http, is_url, name_of
 from trtyolo.media.yuv import Display, Nvdec, YuvFrame, pixels_of
 
 TIMEOUT_SECONDS = 10.0
@@ -31,6 +33,7 @@ _ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.
 """Earlier releases refuse a file whose title is not UTF-8."""
 _RESYNC_BYTES = 1 << 16
 """How far a demuxer searches for its place before it gives up for that call."""
+_SEGMENTED = ("hls", "dash")
 _MOST_STRETCH = 8
 _CHECK_NETWORK = "Check the network and the sender."
 
@@ -39,7 +42,7 @@ class Video:
     """Each frame's pixels, and its time in seconds from the first. Iterate once; that also closes it."""
 
     def __init__(self, source: PathLike, nvdec: Nvdec | None = None, name: str | None = None) -> None:
-        self.name, self._nvdec = name or name_of(source), nvdec
+        self.name, self._source, self._nvdec = name or name_of(source), source, nvdec
         self._path = None if is_url(source) else source
         self._container = container = _open(source, self.name, nvdec)
         stream = container.streams.best("video")
@@ -52,8 +55,9 @@ class Video:
         self.live = self._path is None and not _has_length(container)
         # A thread for each of several frames is fastest, but holds that many back.
         self._decoder.thread_type = "SLICE" if self.live or nvdec else "AUTO"
+        self._decoder.options = {"flags": "+unaligned"}  # Or a picture's left edge may be left uncropped.
         if self._decoder.name == "hevc" and not self.live:  # It would leave out spoiled frames, and say nothing.
-            self._decoder.options = {"flags": "+output_corrupt", "err_detect": "explode"}
+            self._decoder.options = {"flags": "+unaligned+output_corrupt", "err_detect": "explode"}
         # The container's shape of a pixel overrules the codec's, which may change on the way.
         overruled = stream.sample_aspect_ratio != self._decoder.sample_aspect_ratio
         self._pixel_aspect = stream.sample_aspect_ratio if overruled else None
@@ -76,6 +80,13 @@ class Video:
                 if decoded.key_frame or stored != (decoded.height, decoded.width):
                     stored, display = (decoded.height, decoded.width), self._display(decoded)
                 yield pixels_of(decoded, display), clock.time_of(decoded)
+            if (
+                not (self._damage.frames or self.live)
+                and is_http(self._source)
+                and "mp4" in self._container.format.name
+            ):
+                yield from self._downloaded()
+                return
             after = f"after {frames(self._damage.frames)}"
             if self._fault:
                 kind = Disconnected if self.live else TrtyoloError
@@ -96,6 +107,20 @@ class Video:
         """Whether each frame is a key frame, found without decoding any. In place of iterating."""
         with closing(self):
             return [packet.is_keyframe for packet in self._packets() if not packet.is_discard]
+
+    def _downloaded(self) -> Iterator[tuple[YuvFrame | Array, float]]:
+        """For an MP4 whose index is at its end, on a server that cannot go back from there."""
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                copy = Path(folder, "video.mp4")
+                with (
+                    av.open(str(self._source), "r", "data", timeout=TIMEOUT_SECONDS) as source,
+                    copy.open("wb") as file,
+                ):
+                    file.writelines(map(bytes, source.demux()))
+                yield from Video(copy, self._nvdec, self.name)
+        except (av.FFmpegError, OSError) as error:
+            raise TrtyoloError(f"Cannot download {self.name} ({error.strerror}). Copy it to this machine.") from None
 
     def _decode(self, keys_only: bool) -> Iterator[av.VideoFrame]:
         damage, seen_key, starts_clean = self._damage, False, None
@@ -184,6 +209,7 @@ class _Clock:
         self._by_dts = container.format.name == "avi"  # It stores no other, and FFmpeg's guess is out of order.
         self._longest_step = 2 * TIMEOUT_SECONDS if live else math.inf
         self._origin: float | None = None
+        self._paced, self._started = live and container.format.name in _SEGMENTED, time.monotonic()
         self._last, self._next = -math.inf, 0.0
 
     def time_of(self, frame: av.VideoFrame) -> float:
@@ -195,6 +221,8 @@ class _Clock:
             seconds = stamp - self._origin
         step = 1e-5 if self._by_arrival else 0 if self._by_dts else (frame.duration or 0) * self._tick
         self._last, self._next = seconds, seconds + (step if step > 0 else self._usual_step)
+        if self._paced:  # A segment's frames come all at once, and all but the last would be dropped as stale.
+            time.sleep(min(max(self._started + seconds - time.monotonic(), 0), 1))
         return round(seconds, 6)
 
 
@@ -234,7 +262,7 @@ def _open(source: PathLike, name: str, nvdec: Nvdec | None) -> av.container.Inpu
 
 def _has_length(container: av.container.InputContainer) -> bool:
     """A playlist's size is not its video's, and some cameras claim a vast one."""
-    sized = (container.size or 0) > 0 and container.format.name not in ("hls", "dash", "mpjpeg", "sdp")
+    sized = (container.size or 0) > 0 and container.format.name not in (*_SEGMENTED, "mpjpeg", "sdp")
     return sized or (container.duration or 0) > 0
 
 
