@@ -70,7 +70,7 @@ def test_keypoints_become_supervisions():
 
 
 def test_a_tracker_follows_each_object_through_a_pan(detect):
-    trackers = pytest.importorskip("trackers", reason="needs: pip install --no-deps trackers")
+    trackers = pytest.importorskip("trackers", reason="needs the track extra")
     drawn, tracker, identities = scene(0), trackers.ByteTrackTracker(track_activation_threshold=0.5), []
     for shift in range(0, 12, 2):
         frame = np.pad(drawn.image, [(0, 0), (shift, 12 - shift), (0, 0)], "edge")

@@ -32,7 +32,7 @@ def verify(
     Args:
         stock: The stock ONNX export.
         candidate: Converted ONNX models, engines, or other tools' ONNX models.
-        images: Folders, globs, list files or a dataset YAML. 40 images are enough.
+        images: Folders, globs, videos, list files or a dataset YAML. 40 images are enough.
         labels: A COCO JSON file, a folder of YOLO text files, or a dataset YAML. Adds mAP.
         json: Also write the result to this file.
         report: Write a self-contained HTML page.

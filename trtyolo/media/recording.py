@@ -25,6 +25,8 @@ class Recording:
     """
 
     def __init__(self, path: PathLike, fps: float, endless: bool = False) -> None:
+        if "libx264" not in av.codecs_available:
+            raise TrtyoloError(f"Cannot write {path}: this PyAV has no x264. Run: pip install --force-reinstall av")
         self._path, self._fps, self._file = path, fps, GrowingFile(path)
         flags = "delay_moov+default_base_moof+" + ("skip_trailer" if endless else "hybrid_fragmented")
         options = {"movflags": flags, "frag_duration": "1000000", "flush_packets": "1"}

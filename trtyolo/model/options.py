@@ -193,7 +193,7 @@ class GraphOptions(ExportOptions):
 @dataclass(frozen=True, kw_only=True)
 class Int8Options(Record):
     calibrate: Any = option(
-        "For int8, about 100 images like those that the model will see: a folder, a glob, a list or a dataset YAML.",
+        "For int8, about 100 images like those that the model will see: a folder, glob, video, list or dataset YAML.",
         list[str],
         paths=True,
     )

@@ -49,7 +49,7 @@ def verify(
 
     Args:
         candidates: converted ONNX models, engines, or other tools' ONNX models.
-        images: a folder, a glob, a list file or a dataset YAML; or any iterable of paths and arrays.
+        images: a folder, a glob, a video, a list file or a dataset YAML; or any iterable of paths and arrays.
         labels: a COCO JSON file, a folder of YOLO text files, or a dataset YAML. Adds mAP.
         json, report: where to write the result as JSON, and as a page of HTML.
         conf, iou: by default 0.25 and 0.7, or what a candidate has baked in.
