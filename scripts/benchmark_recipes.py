@@ -145,7 +145,7 @@ class DeviceRecipe(Recipe):
             self.box = Letterbox.fit(frame.shape[:2], self.size_hw)
             self.pinned = self.pixels.host[: frame.size].reshape(frame.shape)
             taps = sampling(self.box, every_row=True).taps
-            self.source.host.view(source_dtype(self.size_hw))[0] = self.pixels.address, self.pinned.strides, taps
+            self.source.host.view(source_dtype(self.size_hw))[0] = self.pixels.address, self.pinned.strides, 0, 0, taps
             self.upload(self.source)
         self.pinned[...] = frame
         self.upload(self.pixels, frame.size)

@@ -24,7 +24,7 @@ from trtyolo.media.yuv import Display, Nvdec, YuvFrame, pixels_of
 
 TIMEOUT_SECONDS = 10.0
 """How long a network stream may take to answer, or to send its next frame."""
-USUAL_FPS = 30.0
+_USUAL_FPS = 30.0
 _RTSP = {"rtsp_flags": "prefer_tcp", "allowed_media_types": "video", "analyzeduration": "500000"}
 """UDP loses packets. FFmpeg would study a camera for 5 s before it gave the first frame."""
 _FILE = {"fflags": "+sortdts"}
@@ -35,7 +35,6 @@ _RESYNC_BYTES = 1 << 16
 """How far a demuxer searches for its place before it gives up for that call."""
 _SEGMENTED = ("hls", "dash")
 _MOST_STRETCH = 8
-_CHECK_NETWORK = "Check the network and the sender."
 
 
 class Video:
@@ -51,7 +50,7 @@ class Video:
             raise TrtyoloError(f"{self.name} has no video that FFmpeg can decode. Give H.264, or another usual codec.")
         self._stream, self._decoder = stream, stream.codec_context
         rates = (float(rate) for rate in (stream.guessed_rate, stream.average_rate) if rate)
-        self.fps = next((rate for rate in rates if 0 < rate <= 1000), USUAL_FPS)
+        self.fps = next((rate for rate in rates if 0 < rate <= 1000), _USUAL_FPS)
         self.live = self._path is None and not _has_length(container)
         # A thread for each of several frames is fastest, but holds that many back.
         self._decoder.thread_type = "SLICE" if self.live or nvdec else "AUTO"
@@ -80,17 +79,14 @@ class Video:
                 if decoded.key_frame or stored != (decoded.height, decoded.width):
                     stored, display = (decoded.height, decoded.width), self._display(decoded)
                 yield pixels_of(decoded, display), clock.time_of(decoded)
-            if (
-                not (self._damage.frames or self.live)
-                and is_http(self._source)
-                and "mp4" in self._container.format.name
-            ):
+            is_download = is_http(self._source) and not self.live
+            if is_download and not self._damage.frames and "mp4" in self._container.format.name:
                 yield from self._downloaded()
                 return
             after = f"after {frames(self._damage.frames)}"
             if self._fault:
                 kind = Disconnected if self.live else TrtyoloError
-                raise kind(f"{self.name} {self._fault} {after}. {_CHECK_NETWORK}")
+                raise kind(f"{self.name} {self._fault} {after}. Check the network and the sender.")
             if not self.live and (verdict := self._damage.verdict(self._path)):
                 raise TrtyoloError(f"{self.name} {verdict}")
         except av.FFmpegError as error:
@@ -113,11 +109,8 @@ class Video:
         try:
             with tempfile.TemporaryDirectory() as folder:
                 copy = Path(folder, "video.mp4")
-                with (
-                    av.open(str(self._source), "r", "data", timeout=TIMEOUT_SECONDS) as source,
-                    copy.open("wb") as file,
-                ):
-                    file.writelines(map(bytes, source.demux()))
+                with copy.open("wb") as file, av.open(str(self._source), "r", "data", timeout=TIMEOUT_SECONDS) as data:
+                    file.writelines(map(bytes, data.demux()))
                 yield from Video(copy, self._nvdec, self.name)
         except (av.FFmpegError, OSError) as error:
             raise TrtyoloError(f"Cannot download {self.name} ({error.strerror}). Copy it to this machine.") from None

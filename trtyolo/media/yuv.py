@@ -27,6 +27,8 @@ LUMA_WEIGHTS = {
 }
 """Red's and blue's, by H.273's number for the matrix. Where a stream names none (2), FFmpeg takes BT.601."""
 FULL_RANGE = 2
+_LEAST_STRETCHED_HEIGHT = 720
+"""The kernel resizes once where a picture is resized twice. Below this, that can change more boxes than FP16 does."""
 
 _per_thread = threading.local()
 
@@ -95,7 +97,9 @@ class YuvFrame:
 
 def pixels_of(decoded: "av.VideoFrame", display: Display) -> YuvFrame | Array:
     """What the kernel cannot read, such as 10 bits or RGB, is converted now."""
-    if decoded.format.name in CHROMA_SHIFTS and decoded.colorspace in LUMA_WEIGHTS:
+    name, stretched = decoded.format.name, display.size_hw[not display.transposed] != decoded.width
+    small = stretched and decoded.height < _LEAST_STRETCHED_HEIGHT and name != "cuda"
+    if name in CHROMA_SHIFTS and decoded.colorspace in LUMA_WEIGHTS and not small:
         frame = YuvFrame(decoded, display)
         if min(pitches := frame.layout.pitches) > 0 and pitches[1] == pitches[-1]:
             return frame

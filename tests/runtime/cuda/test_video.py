@@ -88,13 +88,14 @@ def assert_within_fp16_limits(found, expected):
     return measured
 
 
-@pytest.mark.parametrize("aspect", [1, 2])
-def test_on_photos_a_real_model_stays_within_fp16_limits_of_the_bgr_path(rig, corpus, tmp_path, aspect):
+@pytest.mark.parametrize("sizes", [(720, 960, 960), (720, 720, 960), (288, 352, 384)], ids=str)
+def test_on_photos_a_real_model_stays_within_fp16_limits_of_the_bgr_path(rig, corpus, tmp_path, sizes):
+    height, width, shown_width = sizes
     photos = [cv2.imread(str(file)) for file in sorted(corpus.glob("coco/val/*.jpg"))[:12]]
     frames = []
     for photo in photos:
-        frame = av.VideoFrame.from_ndarray(cv2.resize(photo, (960 // aspect, 720)), "bgr24")
-        frames.append(pixels_of(frame.reformat(format="yuv420p", dst_colorspace=1), Display((720, 960))))
+        frame = av.VideoFrame.from_ndarray(cv2.resize(photo, (width, height)), "bgr24")
+        frames.append(pixels_of(frame.reformat(format="yuv420p", dst_colorspace=1), Display((height, shown_width))))
     model = Model(corpus_model(corpus, "yolov8n"), tmp_path / "model.onnx", size=(480, 640))
     batches, settings = model.on_gpu(rig), model.settings()
     found = [batches.submit([frame], settings).result()[0] for frame in frames]
