@@ -11,6 +11,7 @@ import pytest
 
 from tests.cli.test_commands import check_refusal, lines, trtyolo  # noqa: F401
 from tests.videos import PASSWORD, Camera, encode, picture, read_video, serving, write_video
+from trtyolo import install
 from trtyolo.cli import predict
 from trtyolo.demo import MODEL
 from trtyolo.demo.scenes import scene
@@ -176,3 +177,10 @@ def test_bench_reports_every_size_and_batch_and_names_what_ran_it(command, tmp_p
 )
 def test_bench_refuses_bad_input(command, tmp_path, arguments, message):
     check_refusal(command, tmp_path, ["bench", MODEL, *arguments.split()], message)
+
+
+def test_the_tracker_is_installed_without_its_own_opencv(monkeypatch):
+    steps = []
+    monkeypatch.setattr(install, "run", lambda *command: steps.append(command[4:]))
+    install.install("track")
+    assert steps[0] == ("trtyolo[track]",) and steps[1][0] == "--no-deps" and steps[1][1].startswith("trackers")
