@@ -88,7 +88,7 @@ def test_a_full_disk_is_an_error_that_keeps_earlier_output(request, inputs, out,
     files = {"stock": MODEL} | {path.stem: path for path in inputs.iterdir()}
     earlier = write_earlier(out, outputs.split())
     with room_for(64):
-        status = run([word.format(**files) for word in command.split()])
+        status = run([*(word.format(**files) for word in command.split()), *["--force"] * ("triton" not in command)])
     assert status == 2 and "error: Cannot write" in capsys.readouterr().err
     assert contents(out) == earlier
 
@@ -125,9 +125,9 @@ def progress(phase, done, total):
 
 os.fsync = kill
 if job == "build":
-    trtyolo.build(MODEL, "o.engine", backend="rtx", target="sm89", progress=progress)
+    trtyolo.build(MODEL, "o.engine", backend="rtx", target="sm89", force=True, progress=progress)
 else:
-    trtyolo.convert(MODEL, "o.onnx", precision="int8", calibrate=image, size=64, progress=progress)
+    trtyolo.convert(MODEL, "o.onnx", precision="int8", calibrate=image, size=64, force=True, progress=progress)
 """
 
 

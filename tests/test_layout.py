@@ -4,8 +4,20 @@ from graphlib import TopologicalSorter
 from tests.conftest import ROOT
 
 LAYERS = [
-    *("errors", "core", "detections", "model", "media", "golden", "surgery", "families", "precision", "engine"),
-    *("runtime", "conversion", "opening", "detector", "parity", "demo", "workflows", "deploy", "install", "cli"),
+    *("urls", "errors", "core", "detections", "model", "media", "golden", "surgery", "families", "precision", "engine"),
+    *(
+        "runtime",
+        "conversion",
+        "opening",
+        "detector",
+        "parity",
+        "demo",
+        "workflows",
+        "writers",
+        "deploy",
+        "install",
+        "cli",
+    ),
 ]
 
 

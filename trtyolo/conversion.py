@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import onnx
 
-from trtyolo.core.files import refuse_overwrite
+from trtyolo.core.outputs import CONVERTED_MODEL, claim_outputs
 from trtyolo.core.reporting import Progress, silent
 from trtyolo.core.types import PathLike
 from trtyolo.engine.backend import Toolchain
 from trtyolo.engine.builder import build_engine
-from trtyolo.engine.files import Engine
+from trtyolo.engine.files import Engine, model_files
 from trtyolo.errors import TrtyoloError, check_choice
 from trtyolo.families.check_model import check_model
 from trtyolo.families.export import read_export
@@ -35,10 +35,16 @@ class Converted(NamedTuple):
 
 
 def convert(
-    model: PathLike, output: PathLike, *, precision: Precision = "fp32", progress: Progress = silent, **options: Any
+    model: PathLike,
+    output: PathLike,
+    *,
+    precision: Precision = "fp32",
+    force: bool = False,
+    progress: Progress = silent,
+    **options: Any,
 ) -> Description:
     """Write `model` with decoding and NMS folded in. `options` are the fields of `model.options.Options`."""
-    refuse_overwrite([output], [model])
+    claim_outputs([(output, CONVERTED_MODEL)], model_files(model), force)
     converted = prepare(load_model(model), str(model), precision, Options.of(options), progress)
     save_model(converted.model, output)
     return converted.description

@@ -75,6 +75,20 @@ class Detections:
         """[N, H, W] bool, made on first use."""
         return None if self.masks is None else self.masks.full()
 
+    def draw(self, image: Array) -> Array:
+        """A copy of the BGR picture that these were found in, with them drawn on it."""
+        from trtyolo.core.drawing import draw  # The golden decoder needs no OpenCV.
+
+        if not isinstance(image, np.ndarray) or image.dtype != np.uint8 or image.shape != (*self.image_hw, 3):
+            given = f"{image.dtype} {image.shape}" if isinstance(image, np.ndarray) else f"a {type(image).__name__}"
+            raise TrtyoloError(f"The image is {given}. Give a BGR array of uint8 {(*self.image_hw, 3)} to draw on.")
+        names = self.class_name
+        if self.track_id is not None:
+            names = [name if one < 0 else f"#{one} {name}" for name, one in zip(names, self.track_id, strict=True)]
+        labels = [(f"{name} {score:.2f}", name) for name, score in zip(names, self.confidence.tolist(), strict=True)]
+        draw(canvas := np.array(image, order="C"), outlines(self), self.class_id, labels, self.masks, self.keypoints)
+        return canvas
+
     def to_supervision(self) -> Any:
         """The same as a `supervision.Detections`, with names, corners and keypoints under that package's own keys."""
         try:

@@ -17,7 +17,7 @@ from trtyolo.detections import Detections
 from trtyolo.errors import TrtyoloError, check_choice, check_count
 from trtyolo.media.dlpack import DeviceFrame
 from trtyolo.media.frames import read_frames
-from trtyolo.media.images import Picture, is_one_picture
+from trtyolo.media.images import Picture, is_one_picture, page_count
 from trtyolo.media.sources import is_collection, is_video
 from trtyolo.media.yuv import Nvdec
 from trtyolo.model.options import DetectorOptions, Precision
@@ -184,7 +184,7 @@ def _is_single(images: object) -> bool:
     if type(images) is np.ndarray:
         return images.ndim != 4
     if isinstance(images, PATH_TYPES):
-        return not (is_collection(images) or is_video(images))
+        return not (is_collection(images) or is_video(images) or page_count(images) > 1)
     return is_one_picture(images)
 
 

@@ -3,9 +3,14 @@
 from numbers import Integral
 from typing import get_args
 
+from trtyolo.urls import without_secrets
+
 
 class TrtyoloError(Exception):
     """Bad input or a missing requirement. The message names the cause and the cure."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(without_secrets(message))
 
 
 class ParityError(TrtyoloError):

@@ -5,11 +5,11 @@ Each kind of model imports only what it needs, as it is opened: an engine's serv
 
 from functools import partial
 
-from trtyolo.core.files import refuse_overwrite
+from trtyolo.core.outputs import BUILD_LOG, claim_outputs
 from trtyolo.core.reporting import Progress
 from trtyolo.core.types import PathLike
 from trtyolo.engine.backend import choose_toolchain, full_log
-from trtyolo.engine.files import Engine, is_engine, load_engine, refuse_options
+from trtyolo.engine.files import Engine, is_engine, load_engine, model_files, refuse_options
 from trtyolo.errors import ParityError
 from trtyolo.model.options import DetectorOptions, Options, Precision
 from trtyolo.runtime.cuda.driver import on_device
@@ -56,7 +56,7 @@ def _built_engine(
             raise ParityError(str(probe))
         return engine
 
-    refuse_overwrite(filter(None, [options.log]), [path])
+    claim_outputs([(options.log, BUILD_LOG)], model_files(path), force=False)
     model = load_model(path)
     convert = partial(prepare, model, str(path), precision, options, progress)
     with on_device(gpu):

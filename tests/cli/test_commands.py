@@ -159,7 +159,7 @@ def check_refusal(trtyolo, tmp_path, arguments, message):
 @pytest.mark.parametrize("message", BAD_MODELS)
 def test_a_bad_model_is_one_message_and_damages_nothing(trtyolo, tmp_path, command, message):
     (tmp_path / "m").write_bytes(BAD_MODELS[message])
-    check_refusal(trtyolo, tmp_path, command.split(), message)
+    check_refusal(trtyolo, tmp_path, [*command.split(), "--force"], message)
 
 
 @pytest.mark.parametrize(
@@ -170,7 +170,7 @@ def test_a_bad_model_is_one_message_and_damages_nothing(trtyolo, tmp_path, comma
         ("predict m.onnx scene.png --json .", "it is a folder"),
         ("convert m.onnx -o out/m.onnx", "Cannot write"),
         ("convert m.onnx -o out --precision fp4", "fp4"),
-        ("build m.onnx -o out", "pip install 'trtyolo[rtx]'"),
+        ("build m.onnx -o out", 'pip install "trtyolo[rtx]"'),
         ("predict m.onnx", "No SOURCE"),
         ("predict m.onnx gone.jpg --json out", "gone.jpg: No such file"),
         ("predict m.onnx out --json o.jsonl", "out is not an image"),
@@ -178,7 +178,6 @@ def test_a_bad_model_is_one_message_and_damages_nothing(trtyolo, tmp_path, comma
         ("predict m.onnx scene.png --json out --conf high", "--conf"),
         ("predict m.onnx scene.png --json out --iou nan", "from 0 to 1"),
         ("predict m.onnx scene.png --json out --device cuda:99", "no cuda:99"),
-        ("predict m.onnx --json scene.png other.png", "--json would overwrite scene.png"),
         ("predict m.onnx scene.png --save .", "would overwrite an input"),
         ("predict gone.engine scene.png", "gone.engine: No such file"),
     ],
@@ -187,10 +186,14 @@ def test_so_is_any_other_bad_input(trtyolo, tmp_path, monkeypatch, command, mess
     for absent in "tensorrt", "tensorrt_rtx":
         monkeypatch.setitem(sys.modules, absent, None)
     (tmp_path / "m.onnx").write_bytes(MODEL.read_bytes())
-    check_refusal(trtyolo, tmp_path, command.split(), message)
+    check_refusal(trtyolo, tmp_path, [*command.split(), "--force"], message)
 
 
 def test_missing_external_weights_are_named(trtyolo, tmp_path):
     onnx.save(onnx.load(MODEL), "m.onnx", save_as_external_data=True, location="weights.bin")
     (tmp_path / "weights.bin").unlink()
-    check_refusal(trtyolo, tmp_path, ["convert", "m.onnx", "-o", "out"], "weights.bin")
+    check_refusal(trtyolo, tmp_path, ["convert", "m.onnx", "-o", "out", "--force"], "weights.bin")
+
+
+def test_a_forgotten_file_name_after_json_costs_no_picture(trtyolo, tmp_path):
+    check_refusal(trtyolo, tmp_path, ["predict", MODEL, "--json", "scene.png", "other.png"], "scene.png exists")

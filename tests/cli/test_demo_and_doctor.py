@@ -44,8 +44,8 @@ def test_doctor_gives_a_command_for_each_gap(no_builder, capsys):
 
 def test_the_commands_suit_a_jetson_and_a_cuda_12_driver(tmp_path, monkeypatch):
     monkeypatch.setattr(gpu, "_JETSON_RELEASE", tmp_path / "release")
-    assert extras.install_command("tensorrt", 12).endswith("pip install 'tensorrt-cu12>=10.3'")
-    assert extras.install_command("tensorrt", 13).endswith("pip install 'trtyolo[tensorrt]'")
+    assert extras.install_command("tensorrt", 12).endswith('pip install "tensorrt-cu12>=10.3"')
+    assert extras.install_command("tensorrt", 13).endswith('pip install "trtyolo[tensorrt]"')
     (tmp_path / "release").write_text("# R36 (release), REVISION: 4.0\n# KERNEL_VARIANT: oot\n")
     assert extras.jetson_release() == "R36 (release), REVISION: 4.0"
     assert extras.install_command("tensorrt", 12).startswith("sudo apt install nvidia-jetpack python3-libnvinfer")

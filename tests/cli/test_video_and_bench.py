@@ -50,7 +50,7 @@ def test_a_cut_video_is_named_and_its_frames_and_the_other_files_are_kept(comman
 def test_a_urls_password_is_in_no_output(command, tmp_path):
     with serving(write_video(tmp_path / "v.mjpeg", 3, codec="MJPG").read_bytes()) as url:
         status, said, errors = command("predict", MODEL, url, "--json", "o.jsonl", "--save", "seen")
-    assert status == 0 and "admin:***@" in said and read_video("seen/stream-1.mp4")
+    assert status == 0 and "://***@" in said and read_video("seen/stream-1.mp4")
     assert PASSWORD not in said + errors + Path("o.jsonl").read_text()
 
 
@@ -118,7 +118,7 @@ def test_each_source_has_its_own_tracks(command, tmp_path):
 )
 def test_predict_refuses_what_cannot_work(command, tmp_path, monkeypatch, arguments, message):
     monkeypatch.setitem(sys.modules, "trackers", None)
-    check_refusal(command, tmp_path, ["predict", MODEL, "scene.png", *arguments.split()], message)
+    check_refusal(command, tmp_path, ["predict", MODEL, "scene.png", *arguments.split(), "--force"], message)
 
 
 @pytest.mark.parametrize(
@@ -176,7 +176,7 @@ def test_bench_reports_every_size_and_batch_and_names_what_ran_it(command, tmp_p
     ],
 )
 def test_bench_refuses_bad_input(command, tmp_path, arguments, message):
-    check_refusal(command, tmp_path, ["bench", MODEL, *arguments.split()], message)
+    check_refusal(command, tmp_path, ["bench", MODEL, *arguments.split(), "--force"], message)
 
 
 def test_the_tracker_is_installed_without_its_own_opencv(monkeypatch):

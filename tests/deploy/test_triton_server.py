@@ -153,6 +153,18 @@ def test_requests_run_as_one_batch_in_which_only_the_bad_ones_fail(triton, photo
     assert [batch["batch_size"] for batch in statistics["batch_stats"]] == [5]
 
 
+def test_a_request_that_would_decode_to_gigabytes_is_refused_from_its_headers(triton, shapes):
+    bomb = cv2.imencode(".png", np.zeros((9000, 9000), np.uint8), [cv2.IMWRITE_PNG_BILEVEL, 1])[1].tobytes()
+    with pytest.raises(Refused, match="hold 5184 megapixels, and the limit is 135"):
+        triton.ask(shapes, [bomb] * 64)
+    with (triton.repository / triton.write(MODEL, "limited") / "config.pbtxt").open("a") as config:
+        config.write('parameters { key: "max_megapixels" value { string_value: "0.005" } }\n')
+    triton.client.load_model("limited")
+    assert triton.ask("limited", [BLANK]).as_numpy("count").tolist() == [[0]]
+    with pytest.raises(Refused, match=r"the limit is 0\.005"):
+        triton.ask("limited", [BLANK] * 2)
+
+
 def test_the_path_of_an_image_on_the_server_is_not_an_image(triton, shapes, photos):
     with pytest.raises(Refused, match="Image 1 of the request is not an image"):
         triton.ask(shapes, [photos[0], os.fsencode(photos[0])])

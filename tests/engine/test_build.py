@@ -76,7 +76,7 @@ def test_an_interrupted_build_leaves_the_earlier_engine_alone(tmp_path):
 
     (tmp_path / "m.engine").write_bytes(b"earlier")
     with pytest.raises(KeyboardInterrupt):
-        build(tmp_path, progress=interrupt)
+        build(tmp_path, force=True, progress=interrupt)
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"earlier"]
 
 
@@ -201,7 +201,7 @@ def test_a_bad_builder_option_is_refused(tmp_path, bad):
 def test_the_full_log_is_kept_even_when_the_build_fails_and_replaces_nothing_else(rtx, tmp_path, monkeypatch):
     build(tmp_path, size=96, log=tmp_path / "good.log")
     assert "[VERBOSE]" in (tmp_path / "good.log").read_text()
-    with pytest.raises(TrtyoloError, match="name of its own"):
+    with pytest.raises(TrtyoloError, match="its own name"):
         build(tmp_path, log=tmp_path / "m.engine.json")
     with pytest.raises(TrtyoloError, match="overwrite an input"):
         build(tmp_path, shutil.copy(MODEL, tmp_path), log=tmp_path / MODEL.name)

@@ -86,7 +86,7 @@ def test_a_full_disk_leaves_nothing_half_written(converted, cache, monkeypatch):
 
 def test_a_damaged_entry_is_built_again(converted, cache):
     plan_for(converted, lambda: b"first")
-    (entry,) = cache.glob("engines/*.v2")
+    (entry,) = cache.glob("engines/*.v3")
     entry.write_bytes(entry.read_bytes().replace(b"first", b"fir5t"))
     assert plan_for(converted, lambda: b"second") == b"second"
 

@@ -95,7 +95,7 @@ def test_an_error_names_the_package_for_this_machines_driver(monkeypatch, tmp_pa
     monkeypatch.setattr(ctypes, "CDLL", lambda name: driver)
     monkeypatch.setattr(gpu, "_JETSON_RELEASE", tmp_path / "absent")
     monkeypatch.setitem(sys.modules, "tensorrt", None)
-    with pytest.raises(TrtyoloError, match=f"pip install '{package}"):
+    with pytest.raises(TrtyoloError, match=f'pip install "{package}'):
         load_backend("tensorrt")
 
 

@@ -80,7 +80,7 @@ def test_an_engine_that_fails_verification_is_not_written(rtx, tmp_path, photos)
     onnx.save(model, "m.onnx")
     (tmp_path / "m.fp16.engine").write_text("earlier")
 
-    assert run(["build", "m.onnx", "--precision", "fp16,fp32", "--target", "sm89", "--images", photos]) == 1
+    assert run(["build", "m.onnx", "--precision", "fp16,fp32", "--target", "sm89", "--images", photos, "--force"]) == 1
     assert (tmp_path / "m.fp16.engine").read_text() == "earlier"
     assert Engine.load("m.fp32.engine").description.precision == "fp32"
     with pytest.raises(ParityError, match="overflow"):

@@ -114,3 +114,48 @@ def test_folders_and_globs_take_brackets_and_letter_case_as_they_are(tmp_path):
     assert names(folder / "**") == ["a[0].png", "b.JPG", "sub.jpg/c.webp"]
     with pytest.raises(TrtyoloError, match=r"Found no images.*subfolders"):
         find_files(tmp_path)
+
+
+LEVELS = np.random.default_rng(0).integers(0, 256, (40, 60)).astype(np.uint16)
+
+
+@pytest.mark.parametrize("top", [1023, 4095, 65535])
+def test_a_pgm_is_read_by_the_range_that_it_declares(tmp_path, top):
+    (tmp_path / "m.pgm").write_bytes(b"P5 60 40 %d\n" % top + (LEVELS * (top / 255)).round().astype(">u2").tobytes())
+    assert np.abs(load_image(tmp_path / "m.pgm")[..., 0].astype(int) - LEVELS).max() <= 1
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif", None])
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize(
+    "samples", [LEVELS, LEVELS << 2, LEVELS << 5, 29000 + 6 * LEVELS], ids=["8", "10", "13", "thermal"]
+)
+def test_16_bits_that_would_be_blank_in_8_are_refused_with_the_cure(tmp_path, samples, channels, suffix):
+    picture = np.dstack([samples] * channels)
+    picture[0, 0] = 65535  # A hot pixel.
+    if suffix:
+        cv2.imwrite(str(path := tmp_path / f"m.{suffix}"), picture)
+    with pytest.raises(TrtyoloError, match=r"16-bit samples that use only .* Scale it"):
+        load_image(path if suffix else picture)
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpeg_filled_up_with_zeros_is_refused_but_one_padded_after_its_end_is_read(tmp_path, progressive):
+    Image.fromarray(LEVELS.astype(np.uint8)).save(
+        path := tmp_path / "m.jpg", progressive=progressive, comment=b"\xff\xd9"
+    )
+    whole, pixels = path.read_bytes(), load_image(path)
+    path.write_bytes(whole + bytes(500))
+    np.testing.assert_array_equal(load_image(path), pixels)
+    path.write_bytes(whole[: len(whole) // 2].ljust(len(whole), b"\0"))
+    with pytest.raises(TrtyoloError, match="filled up with zeros"):
+        load_image(path)
+
+
+def test_thumbnails_and_a_phones_further_pictures_are_not_pages(tmp_path):
+    photo = Image.fromarray(LEVELS.astype(np.uint8))
+    photo.save(tmp_path / "m.jpg", "MPO", save_all=True, append_images=[photo.reduce(2)])
+    small = photo.reduce(2)
+    small.encoderinfo = {"tiffinfo": {254: 1}}
+    photo.save(tmp_path / "m.tif", save_all=True, append_images=[small])
+    assert [load_image(tmp_path / name).shape for name in ("m.jpg", "m.tif")] == [(40, 60, 3)] * 2

@@ -127,12 +127,12 @@ def test_a_file_that_is_no_video_is_named(tmp_path, content, message):
 @pytest.mark.parametrize(
     ("url", "shown"),
     [
-        ("rtsp://admin:s3cret@cam:554/1?channel=2", "rtsp://admin:***@cam:554/1?channel=2"),
-        ("rtsp://admin:p@ss/w#rd@cam/1", "rtsp://admin:***@cam/1"),
+        ("rtsp://admin:s3cret@cam:554/1?channel=2", "rtsp://***@cam:554/1?channel=***"),
+        ("rtsp://admin:p@ss/w#rd@cam/1", "rtsp://***@cam/1"),
         ("https://token@cam/1", "https://***@cam/1"),
-        ("http://cam/v.cgi?user=a&Password=s3cret&rate=1", "http://cam/v.cgi?user=a&Password=***&rate=1"),
-        ("http://cam:80/v.cgi?pwd=s3@cret", "http://cam:***"),
-        ("rtsp://admin:s3cretkey=1@cam/1", "rtsp://admin:***"),
+        ("http://cam/v.cgi?user=a&Password=s3cret&rate=1", "http://cam/v.cgi?user=***&Password=***&rate=***"),
+        ("http://cam:80/v.cgi?pwd=s3@cret", "http://***"),
+        ("rtsp://admin:s3cretkey=1@cam/1", "rtsp://***"),
         ("srt://cam:9000?passphrase=s3cret", "srt://cam:9000?passphrase=***"),
         ("me@home/key=1.mp4", "me@home/key=1.mp4"),
     ],
@@ -143,7 +143,7 @@ def test_a_urls_secrets_are_starred_out(url, shown):
 
 def test_a_url_where_a_file_is_needed_is_refused_without_its_password():
     for use in load_image, find_files:
-        with pytest.raises(TrtyoloError, match=r"^http://a:\*\*\*@cam/1\.jpg\?b is a URL"):
+        with pytest.raises(TrtyoloError, match=r"^http://\*\*\*@cam/1\.jpg\?b is a URL"):
             use(f"http://a:{PASSWORD}@cam/1.jpg?b")
 
 
@@ -173,7 +173,7 @@ def test_a_password_is_in_no_complaint_of_ours_or_of_ffmpegs():
     with serving(playlist, "v.m3u8") as url:
         theirs, ours = output_of("av.open"), output_of("trtyolo.media.video.Video")
     assert PASSWORD in theirs.split("Traceback")[0]
-    assert PASSWORD not in ours and "Cannot open http://admin:***@127" in ours
+    assert PASSWORD not in ours and "Cannot open http://***@127" in ours
 
 
 def images_of(path):

@@ -72,7 +72,7 @@ def test_bad_input_exits_with_2(converted, few, tmp_path, capsys):
         ([tmp_path / "demo.engine", "--device", "cpu"], "needs an NVIDIA GPU. Verify it on one or, to simulate it"),
         ([converted(), "--json", stock], "overwrite an input"),
         ([converted(), "--report", few.with_name("2.png")], "overwrite an input"),
-        ([converted(), "--json", tmp_path / "a", "--report", tmp_path / "a"], "a name of its own"),
+        ([converted(), "--json", tmp_path / "a", "--report", tmp_path / "a"], "its own name"),
         ([converted(), "--labels", tmp_path / "gone"], "does not exist"),
         ([converted(), "--conf", "25"], "from 0 to 1"),
     ]:

@@ -9,8 +9,9 @@ import pytest
 
 from tests.rtsp import until
 from tests.videos import PASSWORD, picture, serving, write_video
-from trtyolo import Detector, Disconnected, TrtyoloError
+from trtyolo import Detector, TrtyoloError
 from trtyolo.demo import MODEL
+from trtyolo.errors import Disconnected
 from trtyolo.media import cameras, frames
 from trtyolo.runtime.cpu import CpuSlot
 
@@ -155,7 +156,7 @@ def test_files_keep_their_order_and_every_frame_beside_a_camera_also_over_http(d
         stream = detect.stream([urls[0], clip, *urls[1:], 0], on_error=errors.append)
         seen = [frame for frame, _ in itertools.islice(stream.with_frames(), 101)]
         site.over.set()
-    names = [url.replace(PASSWORD, "***") for url in urls]
+    names = [url.replace(f"admin:{PASSWORD}", "***") for url in urls]
     order = list(itertools.product([names[0], str(clip), *names[1:]], range(20)))
     assert [(frame.source, frame.index) for frame in seen if not frame.live] == order
     assert [frame.live for frame in seen].index(True) < 80 and not stream.dropped
@@ -173,5 +174,5 @@ def test_an_http_stream_of_no_length_is_a_camera_unless_it_is_said_not_to_be_liv
 def test_feeds_that_differ_only_in_a_secret_are_told_apart(detect, tmp_path):
     with serving(write_video(tmp_path / "v.ts", 1).read_bytes(), "v.ts") as url:
         pairs = detect.stream([url, url.replace(PASSWORD, "other")]).with_frames()
-        name = url.replace(PASSWORD, "***")
+        name = url.replace(f"admin:{PASSWORD}", "***")
         assert [frame.source for frame, _ in pairs] == [name, f"{name} (2)"]

@@ -1,11 +1,15 @@
 """In-graph NMS against greedy NMS, on logits made to break it."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx_graphsurgeon as gs
 import pytest
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
+import trtyolo
+from tests import exports
 from trtyolo.families import family_of
 from trtyolo.golden.boxes import iou
 from trtyolo.golden.logits import anchor_grid, decode_logits
@@ -187,3 +191,22 @@ def test_the_plugin_lowering_is_best_class_greedy_nms(seed):
         thresholds,
     )
     assert (exact and right) if seed else not exact
+
+
+def test_a_baked_graph_holds_a_crowd_as_large_as_its_max_det(tmp_path):
+    """At ten candidates an object. No runtime of ours is there to finish it."""
+    description = trtyolo.convert(exports.anchor_free(tmp_path / "m.onnx"), tmp_path / "o.onnx", size=640, classic=True)
+    head, random, anchors = replace(HEAD, classes=1), np.random.default_rng(0), 8400
+    job = Surgery(gs.Graph(opset=OPSET), replace(description, head=head), family_of(head))
+    job.logits = Logits(
+        *(job.ops("Identity", job.ops.input(name, np.float32, [1, n, anchors])) for name, n in (("b", 4), ("s", 1))),
+        None,
+    )
+    session = cpu_session(to_model(run_rewrites(job, select_top_k).graph))
+    left, top = np.mgrid[0:600:30, 0:560:40].reshape(2, -1).repeat(10, axis=1)
+    xyxy = np.column_stack([left, top, left + 25, top + 35]) + random.normal(0, 0.5, (2800, 4))
+    x, y, stride = anchor_grid(head, (640, 640))[:2800, :3].T
+    boxes, scores = np.zeros((1, 4, anchors), np.float32), np.full((1, 1, anchors), -9, np.float32)
+    boxes[0, :, :2800] = (xyxy.T / stride - np.array([x, y, x, y]) - 0.5) * [[-1], [-1], [1], [1]]
+    scores[0, 0, :2800] = random.uniform(-0.5, 2, 280).repeat(10) - random.uniform(0, 0.5, 2800)
+    assert [one.item() for one in session.run(["num_dets", "det_exact"], {"b": boxes, "s": scores})] == [280, 1]

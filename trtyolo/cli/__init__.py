@@ -7,8 +7,8 @@ from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
-from trtyolo.cli import bench, convert, demo, doctor, inspect, predict, triton, verify
-from trtyolo.cli.console import complain
+from trtyolo.cli import bench, convert, deepstream, demo, doctor, inspect, predict, triton, verify
+from trtyolo.cli.console import complain, show_warnings
 from trtyolo.errors import TrtyoloError
 
 app = App(
@@ -29,6 +29,7 @@ _COMMANDS: list[Callable[..., int | None]] = [
     verify.verify,
     bench.bench,
     triton.triton,
+    deepstream.deepstream,
 ]
 for _order, _command in enumerate(_COMMANDS):
     app.command(_command, sort_key=_order)
@@ -45,4 +46,5 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> NoReturn:
+    show_warnings()
     sys.exit(run(sys.argv[1:]))

@@ -1,13 +1,15 @@
 """`trtyolo bench`."""
 
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trtyolo.cli.console import progress_bars, say
-from trtyolo.cli.flags import with_flags
-from trtyolo.core.files import atomic_write, indented_json, refuse_overwrite
+from trtyolo.cli.flags import Force, with_flags
+from trtyolo.core.files import atomic_write, indented_json
+from trtyolo.core.outputs import claim_outputs, json_report
 from trtyolo.core.reporting import as_text
-from trtyolo.engine.files import manifest_path
+from trtyolo.engine.files import model_files
 from trtyolo.media.sources import expand
 from trtyolo.model.options import DetectorOptions, Precision
 
@@ -26,6 +28,7 @@ def bench(
     fps: float = 30.0,
     precision: Precision | None = None,
     device: str = "auto",
+    force: Force = False,
     **options: Any,
 ) -> None:
     """Measure latency, throughput, cold start and each stage, at 640x480, 1080p and 4K.
@@ -42,10 +45,8 @@ def bench(
     from trtyolo.workflows.bench import bench as measure
 
     sources = None if source is None else expand(source)
-    if json:
-        refuse_overwrite(
-            [json], [model, manifest_path(model), *(one for one in sources or () if isinstance(one, Path))]
-        )
+    inputs = chain(model_files(model), (one for one in sources or () if isinstance(one, Path)))
+    claim_outputs([(json, json_report("a result of bench", "model", "hardware"))], inputs, force)
     options |= {"precision": precision}
     with progress_bars() as progress:
         result = measure(model, sources, device=device, duration=seconds, fps=fps, progress=progress, **options)

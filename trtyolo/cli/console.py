@@ -1,5 +1,6 @@
 """Words for people go through here, so that a class name or a path is never taken for markup or a command."""
 
+import logging
 import os
 import re
 import sys
@@ -9,17 +10,25 @@ from typing import TextIO
 
 from trtyolo.core.reporting import Progress, silent
 from trtyolo.errors import TrtyoloError
+from trtyolo.urls import without_secrets
 
-_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+"""Controls, and the characters that break a line or turn the rest of one around."""
 
 
-def _printable(text: str) -> str:
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+def _printable(text: str, stream: TextIO) -> str:
+    plain, encoding = _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text), stream.encoding or "utf-8"
+    return plain.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def one_line(name: object) -> str:
+    """A user's name for something, which must not pass for further lines of ours."""
+    return str(name).replace("\n", "\\n")
 
 
 def say(text: str = "") -> None:
     with _writing_to(sys.stdout):
-        print(_printable(text), flush=True)
+        print(_printable(text, sys.stdout), flush=True)
 
 
 def emit(data: bytes, stream: TextIO) -> None:
@@ -41,7 +50,20 @@ def _writing_to(stream: TextIO) -> Iterator[None]:
 
 
 def complain(text: str, level: str = "error") -> None:
-    print(f"{level}: {_printable(text)}", file=sys.stderr, flush=True)
+    """Later lines are indented, so that a line break in a name cannot start a message of its own."""
+    print(
+        f"{level}: {_printable(without_secrets(text), sys.stderr)}".replace("\n", "\n  "), file=sys.stderr, flush=True
+    )
+
+
+def show_warnings() -> None:
+    """Send the library's log through here too."""
+
+    class Handler(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            complain(self.format(record), "note")
+
+    logging.getLogger("trtyolo").addHandler(Handler())
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from typing import Any
 
 import trtyolo
 from trtyolo.cli.console import progress_bars, say
-from trtyolo.cli.flags import Output, with_flags
+from trtyolo.cli.flags import Force, Output, with_flags
 from trtyolo.core.files import output_path
 from trtyolo.engine.backend import TITLES, spelled_out
 from trtyolo.engine.files import Manifest, manifest_path
@@ -14,7 +14,9 @@ from trtyolo.model.options import BuildOptions, Options, Precision
 
 
 @with_flags(Options)
-def convert(model: Path, /, *, output: Output = None, precision: Precision = "fp32", **options: Any) -> None:
+def convert(
+    model: Path, /, *, output: Output = None, precision: Precision = "fp32", force: Force = False, **options: Any
+) -> None:
     """Fold decoding and NMS into a stock ONNX export.
 
     Args:
@@ -24,7 +26,7 @@ def convert(model: Path, /, *, output: Output = None, precision: Precision = "fp
     """
     path = output_path(output, f"{model.stem}.{precision}.onnx")
     with progress_bars() as progress:
-        description = trtyolo.convert(model, path, precision=precision, progress=progress, **options)
+        description = trtyolo.convert(model, path, precision=precision, force=force, progress=progress, **options)
     say(f"Wrote {path}: {summary(description)}.")
     say_quantization(description)
 
@@ -51,7 +53,9 @@ def summary(description: Description) -> str:
 
 
 @with_flags(BuildOptions)
-def build(model: Path, /, *, output: Output = None, recipe: str | None = None, **options: Any) -> int:
+def build(
+    model: Path, /, *, output: Output = None, recipe: str | None = None, force: Force = False, **options: Any
+) -> int:
     """Build TensorRT engines, converting the model first if it is a stock export.
 
     Args:
@@ -63,7 +67,7 @@ def build(model: Path, /, *, output: Output = None, recipe: str | None = None, *
 
     status = 0
     with progress_bars() as progress:
-        for built in build_each(model, output, recipe=recipe, progress=progress, **options):
+        for built in build_each(model, output, recipe=recipe, force=force, progress=progress, **options):
             if built.written:
                 say(f"Wrote {built.path} and {manifest_path(built.path).name}: {summary(built.manifest.model)}.")
                 say_quantization(built.manifest.model)

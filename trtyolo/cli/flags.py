@@ -14,6 +14,9 @@ from trtyolo.parity.rules import Limits
 
 Many: TypeAlias = Annotated[list[str] | None, Parameter(consume_multiple=True)]
 Output: TypeAlias = Annotated[str | None, Parameter(alias="-o")]
+Force: TypeAlias = Annotated[
+    bool, Parameter(help="Let an output replace a file that is not an earlier one of its kind.")
+]
 Command: TypeAlias = Callable[..., int | None]
 
 _GROUPS = {

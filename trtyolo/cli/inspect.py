@@ -3,27 +3,27 @@
 from pathlib import Path
 from typing import Any
 
-from trtyolo.cli.console import say
+from trtyolo.cli.console import one_line, say
 from trtyolo.cli.convert import builder, summary
-from trtyolo.cli.flags import with_flags
-from trtyolo.core.files import atomic_write, indented_json, refuse_overwrite
+from trtyolo.cli.flags import Force, with_flags
+from trtyolo.core.files import atomic_write, indented_json
+from trtyolo.core.outputs import claim_outputs, json_report
 from trtyolo.core.types import Size
-from trtyolo.engine.files import StockEngine, is_engine, load_engine, manifest_path
+from trtyolo.engine.files import StockEngine, is_engine, load_engine, model_files
 from trtyolo.model.description import Description
 from trtyolo.model.head import Head
 from trtyolo.model.options import ExportOptions
 
 
 @with_flags(ExportOptions)
-def inspect(model: Path, /, *, json: Path | None = None, **options: Any) -> None:
+def inspect(model: Path, /, *, json: Path | None = None, force: Force = False, **options: Any) -> None:
     """Show what a model is, and how that was determined.
 
     Args:
         model: A stock or converted ONNX model, or an engine.
         json: Also write the findings to this file.
     """
-    if json:
-        refuse_overwrite([json], [model, manifest_path(model)])
+    claim_outputs([(json, json_report("a result of inspect", "kind", "summary"))], model_files(model), force)
     facts = _facts(model, ExportOptions.of(options))
     shown = {
         "family": facts["family"],
@@ -33,11 +33,11 @@ def inspect(model: Path, /, *, json: Path | None = None, **options: Any) -> None
         "strides": ", ".join(map(str, facts["strides"])) or "not recorded",
         "classes": facts["classes"],
     }
-    say(f"{model}: {facts['summary']}")
+    say(f"{one_line(model)}: {facts['summary']}")
     for name, value in shown.items():
         how = facts["evidence"].get(name)
         say(f"  {name:8} {value}" + (f"  (from {how})" if how else ""))
-    say(f"  {'names':8} " + ", ".join(f"{index}: {name}" for index, name in enumerate(facts["class_names"])))
+    say(f"  {'names':8} " + ", ".join(f"{index}: {one_line(name)}" for index, name in enumerate(facts["class_names"])))
     if json:
         with atomic_write(json) as file:
             file.write(indented_json(facts))

@@ -3,29 +3,30 @@
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack, closing, redirect_stdout
+from contextlib import ExitStack, redirect_stdout
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
 
 import trtyolo
-from trtyolo.cli.console import complain, emit, progress_bars, say
-from trtyolo.cli.flags import Many, split, with_flags
+from trtyolo.cli.console import complain, emit, one_line, progress_bars, say
+from trtyolo.cli.flags import Force, Many, split, with_flags
 from trtyolo.cli.signals import Stop
-from trtyolo.core.files import GrowingFile, refuse_overwrite
+from trtyolo.core.outputs import Kind, claim_outputs
 from trtyolo.core.types import Size
 from trtyolo.detections import Detections
-from trtyolo.engine.files import manifest_path
+from trtyolo.engine.files import model_files
 from trtyolo.errors import Disconnected, TrtyoloError
-from trtyolo.media.records import json_line
-from trtyolo.media.sources import MEDIA_SUFFIXES, FeedNames, Source, expand, is_video
+from trtyolo.media.sources import Source, expand, is_video
 from trtyolo.model.fit_advice import fit_advice
 from trtyolo.model.options import DetectorOptions
+from trtyolo.writers.json_lines import json_line
 
 if TYPE_CHECKING:
     from trtyolo.media.frames import Frame
-    from trtyolo.media.recording import Recording
+    from trtyolo.writers.names import Writer
 
 _STANDARD_OUTPUT = Path("-")
 
@@ -41,11 +42,14 @@ def predict(
     agnostic: bool = False,
     max_det: int | None = None,
     json: Annotated[Path | None, Parameter(allow_leading_hyphen=True)] = None,
+    coco: Path | None = None,
+    yolo: Path | None = None,
     save: Path | None = None,
     track: bool = False,
     reconnect: Annotated[bool, Parameter(negative="--no-reconnect")] = True,
     decoder: Literal["cpu", "nvdec"] = "cpu",
     device: str = "auto",
+    force: Force = False,
     **options: Any,
 ) -> int:
     """Detect objects in images and video.
@@ -57,8 +61,10 @@ def predict(
         iou: Suppress boxes that overlap a better one by more than this: 0.7.
         classes: Keep only these, by id or name.
         agnostic: Let boxes of different classes suppress each other.
-        max_det: The most detections an image: 300.
+        max_det: The most detections an image: 300, or more for a large --size.
         json: Write JSON Lines, a line an image or frame, as they come. - is standard output.
+        coco: Write a COCO dataset, with the detections as its annotations.
+        yolo: Write YOLO text labels, and their data.yaml, into this folder.
         save: Write annotated pictures and videos into this folder.
         track: Give each object a track_id that follows it through its source.
         reconnect: Open a camera again when it drops. Otherwise that is an error.
@@ -69,14 +75,14 @@ def predict(
         raise TrtyoloError(
             "No SOURCE was given. Name an image, a video, a folder or a glob after the model, and before any flag."
         )
-    if json and json.suffix.lower() in MEDIA_SUFFIXES:  # As `--json *.jpg` would, with the file name forgotten.
-        raise TrtyoloError(f"--json would overwrite {json}, which is named as a picture or video. Give a .jsonl file.")
     if json and str(json).startswith("--"):
         raise TrtyoloError(f"--json is followed by {json}. Give it a file name, or - for standard output.")
     sources = [each for one in source for each in expand(one)]
-    targets = _targets(sources, save) if save else {}
     files = [one for one in sources if isinstance(one, Path)]
-    refuse_overwrite([*filter(None, [json]), *targets.values()], [model, manifest_path(model), *files])
+    whole, each = _writers(sources, json, coco, yolo, save)
+    claim_outputs(
+        (one for writer in (*whole, *each) for one in writer.outputs()), chain(model_files(model), files), force
+    )
     failures = 0
 
     def report(error: TrtyoloError) -> None:
@@ -86,7 +92,6 @@ def predict(
         failures += not recovers
 
     with ExitStack() as stack:
-        output = _Output(json, targets)
         if json == _STANDARD_OUTPUT:
             stack.enter_context(redirect_stdout(sys.stderr))
         progress = stack.enter_context(progress_bars())
@@ -104,10 +109,20 @@ def predict(
         total = len(files) if len(files) == len(sources) and not any(map(is_video, files)) else 0
         sizes, only_video = Counter[Size](), all(map(is_video, files))
         stop, live = stack.enter_context(Stop()), False
-        with closing(output):
+        with ExitStack() as closing_writers:  # One that fails must not cost the others their ends.
+            for writer in *whole, *each:
+                closing_writers.callback(writer.close)
             for done, (frame, found) in enumerate(stop.until_signalled(stream.with_frames()), 1):
                 live |= frame.live
-                output.write(frame, found)
+                for writer in whole:
+                    writer.write(frame, found)
+                for writer in each:
+                    try:
+                        writer.write(frame, found)
+                    except TrtyoloError as error:
+                        report(error)
+                place = f" frame {frame.index}" * (frame.fps is not None or frame.paged)
+                say(one_line(f"{frame.source}{place}: {tally(found)}"))
                 progress("Detecting", done + failures, total)
                 sizes[found.image_hw] += 1
                 if done == 1 and only_video:  # A camera's run has no end to wait for.
@@ -127,65 +142,44 @@ def _advise(detector: "trtyolo.Detector", sizes: Counter[Size]) -> None:
         complain(advice, "note")
 
 
-def _targets(sources: Sequence[Source], folder: Path) -> dict[str | None, Path]:
-    """Where each source's annotated copy goes, by the name that its frames carry."""
-    from trtyolo.media.drawing import picture_paths
+class _StandardOutput:
+    def __init__(self) -> None:
+        self._stream = sys.stdout
 
-    files = [one for one in sources if isinstance(one, Path)]
-    targets: dict[str | None, Path] = {}
-    for file, picture in (picture_paths(files, folder) if files else {}).items():
-        video = picture.with_name(file.name if file.suffix.lower() == ".mp4" else f"{file.name}.mp4")
-        targets[str(file)] = video if is_video(file) else picture
-    names = FeedNames()
-    for number, feed in enumerate((one for one in sources if not isinstance(one, Path)), 1):
-        is_camera = isinstance(feed, int) and folder / f"camera-{feed}.mp4" not in targets.values()
-        targets[names.add(feed)] = folder / (f"camera-{feed}.mp4" if is_camera else f"stream-{number}.mp4")
-    return targets
-
-
-class _Output:
-    """Files are opened at their first result, so that a run with none leaves earlier ones alone."""
-
-    def __init__(self, json: Path | None, targets: dict[str | None, Path]) -> None:
-        self._json, self._targets, self._standard_output = json, targets, sys.stdout
-        self._lines: GrowingFile | None = None
-        self._recordings: dict[str | None, Recording] = {}
-        """By camera. Other videos come one after another, and the one under way is under None."""
+    def outputs(self) -> list[tuple[Path, Kind]]:
+        return []
 
     def write(self, frame: "Frame", found: Detections) -> None:
-        source, in_video = str(frame.source), frame.fps is not None
-        if self._json:
-            origin = {"frame": frame.index, "source": source, "time": frame.time} if in_video else {"source": source}
-            self._write_line(json_line(origin, found), self._json)
-        if self._targets:
-            self._save(frame, found, self._targets[source])
-        say(f"{source} frame {frame.index}: {tally(found)}" if in_video else f"{source}: {tally(found)}")
+
+        emit(json_line(frame, found), self._stream)
 
     def close(self) -> None:
-        with ExitStack() as stack:  # One that fails must not cost the others their ends.
-            for file in filter(None, [self._lines, *self._recordings.values()]):
-                stack.callback(file.close)
+        """It is not ours to close."""
 
-    def _write_line(self, line: bytes, path: Path) -> None:
-        if path == _STANDARD_OUTPUT:
-            return emit(line, self._standard_output)
-        self._lines = self._lines or GrowingFile(path)
-        self._lines.write(line)
-        self._lines.keep()
 
-    def _save(self, frame: "Frame", found: Detections, target: Path) -> None:
-        from trtyolo.media.drawing import annotate, save_annotated
+def _writers(
+    sources: Sequence[Source], json: Path | None, coco: Path | None, yolo: Path | None, save: Path | None
+) -> tuple[list["Writer"], list["Writer"]]:
+    """Those with one file for the run, and those with one for each source. Each is loaded only if it is asked for."""
+    from trtyolo.writers.json_lines import JsonLines
+    from trtyolo.writers.names import common_folder, places_of
 
-        key = frame.source if frame.live else None
-        if key is None and not (frame.fps and frame.index) and (last := self._recordings.pop(None, None)):
-            last.close()
-        if frame.fps is None:
-            return save_annotated(frame.image, found, target)
-        if key not in self._recordings:
-            from trtyolo.media.recording import Recording
+    places = places_of(sources) if coco or yolo or save else {}
+    whole: list[Writer] = [_StandardOutput() if json == _STANDARD_OUTPUT else JsonLines(json)] if json else []
+    each: list[Writer] = []
+    if coco:
+        from trtyolo.writers.coco import CocoFile
 
-            self._recordings[key] = Recording(target, frame.fps, endless=frame.live)
-        self._recordings[key].write(annotate(frame.image, found), frame.time or 0.0)
+        whole.append(CocoFile(coco, places))
+    if yolo:
+        from trtyolo.writers.yolo import YoloFolder
+
+        each.append(YoloFolder(yolo, places, common_folder(sources)))
+    if save:
+        from trtyolo.writers.annotated_copies import AnnotatedCopies
+
+        each.append(AnnotatedCopies(save, places))
+    return whole, each
 
 
 def tally(found: Detections) -> str:

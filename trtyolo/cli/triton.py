@@ -8,6 +8,7 @@ from cyclopts import Parameter
 
 from trtyolo.cli.console import say
 from trtyolo.cli.flags import with_flags
+from trtyolo.core.extras import command_line
 from trtyolo.model.options import DetectorOptions
 
 _LOOPBACK_ONLY = "--http-address=127.0.0.1", "--allow-grpc=false", "--allow-metrics=false"
@@ -38,4 +39,4 @@ def triton(
         command += ["--model-control-mode=explicit", f"--load-model={written.served.parent.name}"]
     if shlex.quote(repository) != repository:
         say("Triton 2.51 gives this path to a shell unquoted, and hangs if it has a space. Serve it from a plain one.")
-    say(f"Serve it, to this machine only, where trtyolo is installed: {shlex.join(command)}")
+    say(f"Serve it, to this machine only, where trtyolo is installed: {command_line(command)}")

@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 import trtyolo
 from trtyolo.cli.console import progress_bars, say
-from trtyolo.cli.flags import with_flags
+from trtyolo.cli.flags import Force, with_flags
 from trtyolo.model.options import StockOptions
 from trtyolo.parity.rules import Limits
 
@@ -25,6 +25,7 @@ def verify(
     conf: float | None = None,
     iou: float | None = None,
     device: str = "auto",
+    force: Force = False,
     **options: Any,
 ) -> int:
     """Check that models still give the stock export's answers. Exits with 1 if any does not.
@@ -40,7 +41,7 @@ def verify(
         iou: The NMS threshold: 0.7, or what a candidate has baked in.
         device: The GPU for engines: auto or cuda:N.
     """
-    options |= {"labels": labels, "json": json, "report": report}
+    options |= {"labels": labels, "json": json, "report": report, "force": force}
     with progress_bars() as progress:
         result = trtyolo.verify(
             stock, candidate, images, conf=conf, iou=iou, device=device, progress=progress, **options

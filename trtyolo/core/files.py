@@ -5,9 +5,11 @@ import json
 import logging
 import os
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+import stat
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -37,7 +39,7 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
         target = _make_way(path)
         draft = draft_in(target.parent)
         try:
-            with draft.open("xb") as file:
+            with _create(draft, like=target) as file:
                 yield file
                 _commit(file)
             draft.replace(target)
@@ -53,7 +55,7 @@ class GrowingFile:
         with _writing(path):
             self._target = _make_way(path)
             self._draft = draft_in(self._target.parent)
-            self._file = self._draft.open("xb", buffering=0)
+            self._file = _create(self._draft, like=self._target, buffering=0)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         return self._file.seek(offset, whence)
@@ -73,10 +75,12 @@ class GrowingFile:
             size = os.fstat(self._file.fileno()).st_size
             if size and not self._kept:
                 _commit(self._file)
-                self._file.close()  # Windows cannot rename an open file.
+                if os.name == "nt":  # It cannot rename an open file.
+                    self._file.close()
                 self._draft.replace(self._target)
-                self._file = self._target.open("r+b", buffering=0)
-                self._file.seek(size)
+                if self._file.closed:
+                    self._file = self._target.open("r+b", buffering=0)
+                    self._file.seek(size)
             self._kept = size
 
     def close(self) -> None:
@@ -88,6 +92,17 @@ class GrowingFile:
                         _commit(self._file)
             finally:
                 self._draft.unlink(missing_ok=True)
+
+
+def _create(draft: Path, like: Path, buffering: int = -1) -> BinaryIO:
+    """With the mode of the file that it will replace, from before its first byte."""
+    if not like.exists():
+        return draft.open("xb", buffering)
+    mode = stat.S_IMODE(like.stat().st_mode)
+    file = open(draft, "xb", buffering, opener=partial(os.open, mode=mode))  # noqa: SIM115
+    with suppress(OSError):  # The umask may have narrowed it. Some file systems have no modes.
+        draft.chmod(mode)
+    return file
 
 
 def _make_way(path: PathLike) -> Path:
@@ -130,19 +145,6 @@ def output_path(given: PathLike | None, name: str) -> Path:
     """`given`, unless it is a folder or is written as one: then `name` inside it."""
     is_folder = not given or os.path.isdir(given) or os.fspath(given).endswith(("/", os.sep))
     return Path(given or ".", name if is_folder else "")
-
-
-def refuse_overwrite(outputs: Iterable[PathLike], inputs: Iterable[PathLike]) -> None:
-    """Protect the user's inputs from being replaced by what is made from them."""
-    existing = {_identity(path): path for path in outputs if os.path.exists(path)}
-    for path in filter(os.path.exists, inputs if existing else ()):
-        if clash := existing.get(_identity(path)):
-            raise TrtyoloError(f"Writing {clash} would overwrite an input. Choose another output.")
-
-
-def _identity(path: PathLike) -> tuple[int, int]:
-    status = os.stat(path)
-    return status.st_dev, status.st_ino
 
 
 def read_text(path: PathLike, what: str) -> str:

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from io import BytesIO
+from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,8 +20,11 @@ from trtyolo.deploy.common import Outcome, detect_each
 from trtyolo.detections import Detections
 from trtyolo.detector import Detector
 from trtyolo.errors import TrtyoloError
-from trtyolo.media.images import decode_image
+from trtyolo.media.images import decode_image, read_header
 from trtyolo.media.records import as_record
+
+MAX_MEGAPIXELS = 135.0
+"""In one request: 64 frames of 1080p. The parameter `max_megapixels` in config.pbtxt takes its place."""
 
 
 class _Image(NamedTuple):
@@ -37,15 +41,35 @@ class TritonPythonModel:
         folder = Path(args["model_repository"], args["model_version"])
         options = json.loads((folder / "detector.json").read_bytes())
         device = f"cuda:{args['model_instance_device_id']}" if args["model_instance_kind"] == "GPU" else "cpu"
+        limit = json.loads(args.get("model_config", "{}")).get("parameters", {}).get("max_megapixels")
+        self._megapixels = float(limit["string_value"]) if limit else MAX_MEGAPIXELS
         self._detector = Detector(folder / options.pop("model"), device, **options)
 
     def execute(self, requests: Sequence[Any]) -> list[Any]:
         asked = [_images(request) for request in requests]
-        outcomes = iter(self._detect([image for images in asked for image in images]))
-        return [_response([next(outcomes) for _ in images]) for images in asked]
+        refusals = list(map(self._refusal, asked))
+        taken = [image for images, refusal in zip(asked, refusals, strict=True) if not refusal for image in images]
+        outcomes = iter(self._detect(taken))
+        return [
+            _response([refusal] if refusal else [next(outcomes) for _ in images])
+            for images, refusal in zip(asked, refusals, strict=True)
+        ]
 
     def finalize(self) -> None:
         self._detector.close()
+
+    def _refusal(self, images: list[_Image]) -> TrtyoloError | None:
+        """From the headers alone, since a small file can decode to gigabytes."""
+        try:
+            megapixels = sum(prod(read_header(BytesIO(one.encoded), one.label).size) for one in images) / 1e6
+        except TrtyoloError as error:
+            return error
+        if megapixels <= self._megapixels:
+            return None
+        return TrtyoloError(
+            f"The request's images hold {megapixels:.0f} megapixels, and the limit is {self._megapixels:g}. "
+            "Send fewer or smaller ones, or raise the parameter max_megapixels in config.pbtxt."
+        )
 
     def _detect(self, images: list[_Image]) -> list[Outcome]:
         """Images that share their thresholds run together."""

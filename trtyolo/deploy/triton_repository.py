@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trtyolo.core.files import atomic_write, draft_in, read_file
+from trtyolo.core.outputs import refuse_url_output
 from trtyolo.core.types import PathLike
 from trtyolo.deploy.common import describe_model, with_measured_fit
 from trtyolo.engine.backend import Backend
@@ -60,6 +61,7 @@ class _Entry:
 
 def write_repository(model: PathLike, repository: PathLike, name: str | None = None, **options: Any) -> Written:
     """`options` are those of `trtyolo.convert`, which the server applies to a stock export as it loads it."""
+    refuse_url_output(repository)
     folder = Path(repository, _model_name(model, name))
     if not is_engine(model):
         source = load_model(model)

@@ -124,7 +124,7 @@ def _cure(toolchain: Toolchain, description: Description) -> str:
         if "sm75" in targets and description.precision == "fp32":
             return "Turing has no FP32 matrix product: use fp16."
     elif "sm70" in targets:
-        return "The last TensorRT for Volta is 10.4: install 'tensorrt-cu12==10.4.*'."
+        return 'The last TensorRT for Volta is 10.4: install "tensorrt-cu12==10.4.*".'
     if description.precision == "int8":
         return "If that names a layer, leave it out with --keep-float. Or try fp16, or a smaller batch or size."
     return "Try a smaller batch or size, or a larger --workspace."

@@ -8,14 +8,17 @@ stops at the stock outputs, so the golden decoder finishes every frame.
 """
 
 import hashlib
-import shlex
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
 import msgspec
 
+from trtyolo.core.extras import command_line
 from trtyolo.core.files import indented_json, read_file, read_stored, read_text, write_together
+from trtyolo.core.outputs import Kind
 from trtyolo.core.types import PathLike
 from trtyolo.engine.backend import TITLES, Backend
 from trtyolo.errors import TrtyoloError
@@ -82,7 +85,7 @@ class Engine:
             cause += ". Unless its source is already INT8, add --calibrate and the images to the command below"
         return TrtyoloError(
             f"{self.label}, built for {self.manifest.built_for}, cannot be used: {cause}.\n"
-            f"Rebuild it here: {shlex.join(command)}"
+            f"Rebuild it here: {command_line(command)}"
         )
 
     def needs_gpu(self) -> TrtyoloError:
@@ -123,6 +126,33 @@ def _migrate(stored: dict[str, Any]) -> dict[str, Any]:
 
 def manifest_path(engine: PathLike) -> Path:
     return Path(f"{engine}.json")
+
+
+def _is_our_plan(path: Path) -> bool:
+    return re.search(rb"trtyolo:[0-9a-f]{64}", read_file(path, "engine")) is not None
+
+
+def _is_our_manifest(path: Path) -> bool:
+    return b'"source_sha256"' in read_file(path, "engine description", limit=2**24)
+
+
+def engine_outputs(plan: Path) -> list[tuple[Path, Kind]]:
+    """Either file vouches for the other, so that a damaged pair can be built again."""
+    manifest = manifest_path(plan)
+
+    def is_ours(_: Path) -> bool:
+        return (manifest.is_file() and _is_our_manifest(manifest)) or (plan.is_file() and _is_our_plan(plan))
+
+    return [(plan, Kind("an engine", is_ours)), (manifest, Kind("an engine's description", is_ours))]
+
+
+def model_files(path: PathLike) -> Iterator[PathLike]:
+    """All that a model is made of: an engine's description, or an ONNX file's separate weights."""
+    yield from (path, manifest_path(path))
+    if not is_engine(path):
+        from trtyolo.model.onnx_file import weight_files
+
+        yield from weight_files(path)
 
 
 def has_header(path: PathLike) -> bool:

@@ -11,9 +11,9 @@ import msgspec
 from trtyolo.core.files import read_text, refuse_newer
 from trtyolo.core.types import PathLike
 from trtyolo.errors import TrtyoloError, check_choice
-from trtyolo.media.sources import is_url
 from trtyolo.model.canvas import is_shape
 from trtyolo.model.options import BuildOptions
+from trtyolo.urls import is_url
 
 FORMAT = 1
 

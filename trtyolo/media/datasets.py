@@ -13,7 +13,7 @@ import yaml
 from trtyolo.core.files import read_text
 from trtyolo.core.types import PATH_TYPES, PathLike
 from trtyolo.errors import TrtyoloError
-from trtyolo.media.images import Picture, is_one_picture
+from trtyolo.media.images import Picture, is_one_picture, page_count
 from trtyolo.media.sources import MEDIA_SUFFIXES, find_files, is_video, refuse_url
 
 Images: TypeAlias = Picture | Iterable[Picture]
@@ -34,10 +34,10 @@ def gather_images(images: Images, split: Split) -> list[Picture]:
             found.append(item)  # type: ignore[arg-type]
     if not found:
         raise TrtyoloError("The set of images is empty. Give a folder, a list of images or a dataset YAML.")
-    if videos := [one for one in found if isinstance(one, Path) and is_video(one)]:
+    if clips := dict.fromkeys(one for one in found if isinstance(one, Path) and (is_video(one) or page_count(one) > 1)):
         from trtyolo.media.sampling import sample_videos
 
-        return [*(one for one in found if not (isinstance(one, Path) and is_video(one))), *sample_videos(videos)]
+        return [*(one for one in found if not (isinstance(one, Path) and one in clips)), *sample_videos(list(clips))]
     return found
 
 

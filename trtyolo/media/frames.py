@@ -13,7 +13,7 @@ import numpy as np
 from trtyolo.core.types import PATH_TYPES, PathLike
 from trtyolo.errors import Disconnected, TrtyoloError
 from trtyolo.media.dlpack import DeviceFrame, Pixels, gpu_of
-from trtyolo.media.images import is_one_picture
+from trtyolo.media.images import is_one_picture, load_pages, page_count
 from trtyolo.media.prefetch import prefetched
 from trtyolo.media.sources import MEDIA_SUFFIXES, find_files, is_feed, is_video, name_of
 from trtyolo.media.webcam import Webcam
@@ -39,6 +39,8 @@ class Frame:
     """It comes from a camera or a live stream."""
     time: float | None = None
     """Seconds from its video's first frame. None for a still picture."""
+    paged: bool = False
+    """It is one of a TIFF's pages or an animation's frames, and `index` is its place among them."""
 
     @property
     def image(self) -> Any:
@@ -47,7 +49,7 @@ class Frame:
 
     def holding(self, pixels: Any) -> "Frame":
         """`dataclasses.replace`, in a third of its time."""
-        return Frame(pixels, self.source, self.index, self.fps, self.live, self.time)
+        return Frame(pixels, self.source, self.index, self.fps, self.live, self.time, self.paged)
 
 
 Take: TypeAlias = Callable[[Any], Pixels]
@@ -125,14 +127,16 @@ def _read(items: Iterable[Any], take: Take, feeds: bool, lazy: bool, videos: Vid
                 yield from prefetched(partial(_photo, take), (photo for _, photo in group), _bytes_of)
                 continue
             for index, item in group:
-                if isinstance(item, Path) or (feeds and is_feed(item)):
+                if isinstance(item, Path) and not is_video(item):
+                    yield from _pages(item)
+                elif isinstance(item, Path) or (feeds and is_feed(item)):
                     yield from videos.read(item)
                 else:
                     yield _still(item, None, index, take, lazy)
 
 
 def _expanded(items: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
-    """With each path replaced by the photos and the video files that it names."""
+    """With each path replaced by the photos, and the files of many frames, that it names."""
     for index, item in items:
         if not isinstance(item, PATH_TYPES) or is_feed(item):
             yield index, item
@@ -142,7 +146,17 @@ def _expanded(items: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
         except TrtyoloError as error:
             yield index, error
         else:
-            yield from ((index, file if is_video(file) else _Photo(file, index)) for file in files)
+            yield from (
+                (index, file if is_video(file) or page_count(file) > 1 else _Photo(file, index)) for file in files
+            )
+
+
+def _pages(file: Path) -> Iterator[Read]:
+    try:
+        for index, image in enumerate(load_pages(file)):
+            yield Frame(image, str(file), index, paged=True), False
+    except TrtyoloError as error:
+        yield error
 
 
 def _photo(take: Take, photo: _Photo) -> Read:

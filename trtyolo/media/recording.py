@@ -11,6 +11,7 @@ from trtyolo.core.files import GrowingFile
 from trtyolo.core.letterbox import Letterbox
 from trtyolo.core.types import Array, PathLike
 from trtyolo.errors import TrtyoloError
+from trtyolo.media.annotated import MARK
 
 _TICKS = 90_000
 _LONGEST_STEP = 3600 * _TICKS
@@ -31,6 +32,7 @@ class Recording:
         flags = "delay_moov+default_base_moof+" + ("skip_trailer" if endless else "hybrid_fragmented")
         options = {"movflags": flags, "frag_duration": "1000000", "flush_packets": "1"}
         self._container = av.open(self._file, "w", format="mp4", container_options=options)
+        self._container.metadata["comment"] = MARK
         # With no frames held back to look ahead, a kill loses only the open fragment.
         tuning = {"preset": "veryfast", "tune": "zerolatency", "crf": "21"}
         rate = Fraction(fps).limit_denominator(1001)

@@ -1,7 +1,5 @@
 """`Detections` as plain data, for JSON Lines."""
 
-import json
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,13 +7,6 @@ import numpy as np
 from trtyolo.core.masks import Masks
 from trtyolo.core.types import Array
 from trtyolo.detections import Detections
-
-
-def json_line(origin: Mapping[str, object], found: Detections) -> bytes:
-    height, width = found.image_hw
-    record = {**origin, "width": width, "height": height, **as_record(found)}
-    # The standard library's encoder, since it escapes file names that are not valid Unicode.
-    return json.dumps(record, separators=(",", ":")).encode() + b"\n"
 
 
 def as_record(found: Detections) -> dict[str, Any]:
@@ -32,7 +23,7 @@ def as_record(found: Detections) -> dict[str, Any]:
     if found.xywhr is not None:
         record["xywhr"] = _rounded(found.xywhr, 5)
     if found.masks is not None:
-        record["mask_rle"] = [_coco_rle(found.masks, index) for index in range(len(found))]
+        record["mask_rle"] = [coco_rle(found.masks, index) for index in range(len(found))]
     return record
 
 
@@ -40,7 +31,7 @@ def _rounded(values: Array, digits: int) -> Any:
     return values.astype(np.float64).round(digits).tolist()
 
 
-def _coco_rle(masks: Masks, index: int) -> dict[str, Any]:
+def coco_rle(masks: Masks, index: int) -> dict[str, Any]:
     """One mask in COCO's compressed run-length form, made from its window alone."""
     (height, width), (x1, y1) = masks.letterbox.image_hw, masks.windows[index, :2]
     window = masks.window(index)

@@ -1,4 +1,4 @@
-"""Frames spread evenly through videos, to stand for them in a calibration or a comparison."""
+"""Frames spread evenly through videos and files of many pages, to stand for them in a calibration or a comparison."""
 
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -8,6 +8,8 @@ import numpy as np
 
 from trtyolo.core.types import Array
 from trtyolo.errors import TrtyoloError
+from trtyolo.media.images import load_pages, page_count
+from trtyolo.media.sources import is_video
 from trtyolo.media.video import Video
 
 SAMPLES = 100
@@ -29,12 +31,19 @@ def sample_videos(paths: Sequence[Path]) -> list[Array]:
     return [np.ndarray(shape, np.uint8, stored, offset) for offset, shape in places]
 
 
+def _spread(count: int, total: int) -> set[int]:
+    return {(2 * step + 1) * total // (2 * count) for step in range(count)}
+
+
 def _sample(path: Path, count: int) -> Iterator[Array]:
     """Where there are enough key frames, only those are decoded."""
+    if not is_video(path):
+        yield from load_pages(path, _spread(count, page_count(path)))
+        return
     flags = Video(path).key_flags()
     keys_only = sum(flags) >= count > 1
     total = sum(flags) if keys_only else len(flags)
-    wanted, given = {(2 * step + 1) * total // (2 * count) for step in range(count)}, False
+    wanted, given = _spread(count, total), False
     for index, (pixels, _) in enumerate(Video(path).frames(keys_only)):
         if index in wanted:
             given = True

@@ -1,8 +1,8 @@
 """What a source names: files, folders and globs, as lists of files; cameras and URLs."""
 
 import glob
+import logging
 import os
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,10 +10,12 @@ from typing import TypeAlias
 
 from trtyolo.core.types import PathLike
 from trtyolo.errors import TrtyoloError
+from trtyolo.urls import is_url, starred
 
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif", ".jp2"}
-    | {".ppm", ".pgm", ".heic"}  # HEIC cannot be read, but should be named and not passed over.
+    | {".jpe", ".jif", ".apng", ".j2k", ".ppm", ".pgm", ".pbm", ".pnm"}
+    | {".heic", ".heif", ".hif"}  # These cannot be read, but should be named and not passed over.
 )
 VIDEO_SUFFIXES = frozenset(
     {".mp4", ".m4v", ".mov", ".3gp", ".avi", ".mkv", ".webm", ".ts", ".mts", ".m2ts", ".mpg", ".mpeg", ".flv"}
@@ -21,20 +23,10 @@ VIDEO_SUFFIXES = frozenset(
     | {".264", ".265", ".avc", ".m2v", ".ivf", ".vob", ".mxf", ".dav"}
 )
 MEDIA_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
+_EXPECTED_SUFFIXES = MEDIA_SUFFIXES | {".txt", ".json", ".jsonl", ".xml", ".yaml", ".yml", ".csv", ".md", ".db", ".ini"}
 
 Source: TypeAlias = Path | int | str
 """A file, a camera or a URL."""
-
-_URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
-# Up to the last @, since people paste passwords with @ or / in them. Some cameras take theirs as a parameter.
-_SECRETS = (
-    re.compile(r"://(?:[^:/]*:)?(.*)@", re.DOTALL),
-    re.compile(r"(?:pass|pwd|token|secret|key|sig|auth)[\w-]*=([^&]*)", re.IGNORECASE),
-)
-
-
-def is_url(source: object) -> bool:
-    return isinstance(source, str) and _URL.match(source) is not None
 
 
 def is_http(source: object) -> bool:
@@ -54,11 +46,7 @@ def name_of(source: PathLike | int) -> str:
     """How output and messages name a source. A URL's secrets are starred out."""
     if isinstance(source, int):
         return f"camera {source}"
-    name = os.fspath(source)
-    if not is_url(name):
-        return name
-    hidden = {at for pattern in _SECRETS for match in pattern.finditer(name) for at in range(*match.span(1))}
-    return "".join(letter if at not in hidden else "***" * (at - 1 not in hidden) for at, letter in enumerate(name))
+    return starred(name) if is_url(name := os.fspath(source)) else name
 
 
 class FeedNames:
@@ -99,8 +87,13 @@ def find_files(source: PathLike, suffixes: frozenset[str] = IMAGE_SUFFIXES) -> l
         return [path]
     # The folders that exist are taken as they are written; only the rest is a pattern.
     root = next(folder for folder in (path, *path.parents) if os.path.isdir(folder))
-    matches = _matches(root, path.relative_to(root).parts)
-    files = sorted(file for file in matches if file.suffix.lower() in suffixes and not file.is_dir())
+    matches = sorted(file for file in _matches(root, path.relative_to(root).parts) if not file.is_dir())
+    files = [file for file in matches if file.suffix.lower() in suffixes]
+    if others := [file for file in matches if file.suffix.lower() not in _EXPECTED_SUFFIXES]:
+        logging.getLogger("trtyolo").warning(
+            "Passing over %d of the files in %s, such as %r: their suffixes are not those of known pictures or video.",
+            *(len(others), source, others[0].name),
+        )
     if not files:
         cure = f"To search its subfolders too, give '{path / '**'}'." if root == path else "Check the path."
         raise TrtyoloError(f"Found no images in {source}. {cure}")

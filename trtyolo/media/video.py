@@ -19,8 +19,9 @@ from trtyolo.core.types import Array, PathLike
 from trtyolo.errors import Disconnected, TrtyoloError
 from trtyolo.media.damage import Damage, frames
 from trtyolo.media.dlpack import bits_of
-from trtyolo.media.sources import is_http, is_url, name_of
+from trtyolo.media.sources import is_http, name_of
 from trtyolo.media.yuv import Display, Nvdec, YuvFrame, pixels_of
+from trtyolo.urls import is_url
 
 TIMEOUT_SECONDS = 10.0
 """How long a network stream may take to answer, or to send its next frame."""

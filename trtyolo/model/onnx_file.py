@@ -18,6 +18,8 @@ from trtyolo.model.description import METADATA_KEY, Description, read_descriptio
 from trtyolo.model.options import MAX_SIDE
 
 MAX_BYTES = onnx.checker.MAXIMUM_PROTOBUF
+BAKED_KEY = "trtyolo.thresholds"
+"""In a model for another host, which has no description: the `conf` and `iou` that are baked in."""
 _EXPORT = "Export it first: yolo export model=WEIGHTS.pt format=onnx"
 _PLAN = "a TensorRT engine, not an ONNX model. Give the ONNX file that it was built from."
 _OTHER_FORMATS = {
@@ -51,6 +53,17 @@ def load_model(path: PathLike) -> onnx.ModelProto:
         ) from None
     _check_size(sum(len(tensor.raw_data) for tensor in model.graph.initializer), path)
     return model
+
+
+def weight_files(path: PathLike) -> set[Path]:
+    """None for a file that is no model, which says why when it is loaded."""
+    try:
+        tensors = onnx.load(path, format="protobuf", load_external_data=False).graph.initializer
+    except (OSError, DecodeError):
+        return set()
+    return {
+        Path(path).parent / one.value for tensor in tensors for one in tensor.external_data if one.key == "location"
+    }
 
 
 def _check_size(size: int, path: PathLike) -> None:
@@ -181,6 +194,13 @@ def exported_size(metadata: Mapping[str, str]) -> Size | None:
         case [int(height), int(width)] if 0 < min(height, width) <= max(height, width) <= MAX_SIDE:
             return height, width
     return None
+
+
+def stated_thresholds(metadata: Mapping[str, str]) -> dict[str, float]:
+    match _literal(metadata.get(BAKED_KEY, "")):
+        case [float(conf), float(iou)]:
+            return {"conf": conf, "iou": iou}
+    return {}
 
 
 def has_nms_inside(metadata: Mapping[str, str]) -> bool:

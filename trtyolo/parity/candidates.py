@@ -17,7 +17,7 @@ from trtyolo.engine.files import is_engine, load_engine
 from trtyolo.errors import TrtyoloError
 from trtyolo.model.canvas import Canvases
 from trtyolo.model.description import Description
-from trtyolo.model.onnx_file import description_of, load_model
+from trtyolo.model.onnx_file import description_of, load_model, metadata, stated_thresholds
 from trtyolo.model.options import Precision
 from trtyolo.model.thresholds import Thresholds
 from trtyolo.parity.stock_model import Decoder, StockModel
@@ -136,9 +136,10 @@ def _engine(detector: Detector, label: str, given: Mapping[str, float | None]) -
 def _foreign(model: onnx.ModelProto, label: str, stock: StockModel, given: Mapping[str, float | None]) -> Candidate:
     # Tools drop metadata and rename outputs, so the stock model lends its task and nothing else.
     shared = {output.name for output in model.graph.output} >= set(stock.options.outputs or ())
+    stated = stated_thresholds(metadata(model))
     other = StockModel(model, label, stock.options if shared else replace(stock.options, outputs=None), stock)
     size_hw = other.size_hw
-    thresholds = Thresholds(max_det=other.max_det).updated(**given)
+    thresholds = Thresholds(max_det=other.max_det).updated(**stated).updated(**given)
     run = partial(other.run, size_hw=size_hw)
     return Candidate(
         label,

@@ -1,6 +1,5 @@
 """`trtyolo.verify`: every model sees each image in turn, so only a batch of pictures is ever in memory."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, fields
@@ -9,11 +8,12 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from trtyolo.core.files import indented_json, refuse_overwrite, write_together
+from trtyolo.core.files import indented_json, write_together
 from trtyolo.core.gpu import choose_device
+from trtyolo.core.outputs import claim_outputs, json_report, marked
 from trtyolo.core.reporting import Progress, silent
 from trtyolo.core.types import PATH_TYPES, Array, PathLike, Size
-from trtyolo.engine.files import manifest_path
+from trtyolo.engine.files import model_files
 from trtyolo.errors import TrtyoloError
 from trtyolo.media.datasets import Images, gather_images
 from trtyolo.media.images import Picture, load_image
@@ -30,6 +30,9 @@ from trtyolo.parity.result import Parity
 from trtyolo.parity.rules import limits_for
 from trtyolo.parity.stock_model import Decoder, StockModel
 
+_RESULT = json_report("a result of verify", "passed", "stock")
+_REPORT = marked("a report of verify", rb"<title>(PASS|FAIL): parity with ")
+
 
 def verify(
     stock: PathLike,
@@ -42,6 +45,7 @@ def verify(
     conf: float | None = None,
     iou: float | None = None,
     device: str = "auto",
+    force: bool = False,
     progress: Progress = silent,
     **options: Any,
 ) -> Parity:
@@ -54,6 +58,7 @@ def verify(
         json, report: where to write the result as JSON, and as a page of HTML.
         conf, iou: by default 0.25 and 0.7, or what a candidate has baked in.
         device: the GPU for engines. ONNX models run on the CPU.
+        force: let `json` and `report` replace files of any kind.
         options: fields of `model.options.StockOptions`, for a stock export whose shapes and metadata do not say;
             and of `parity.rules.Limits`, in place of those of each candidate's precision.
     """
@@ -75,8 +80,10 @@ def verify(
     reference = _open_stock(stock, stock_options)
     truths = [] if labels is None else read_labels(labels, files, reference.names, reference.options.keypoint_shape)
     named = [one for one in (images if isinstance(images, list | tuple) else [images]) if isinstance(one, PATH_TYPES)]
-    inputs = [stock, *paths, *map(manifest_path, paths), *named, *files, *{truth.source for truth in truths}]
-    _check_outputs([path for path in (json, report) if path is not None], [*inputs, *filter(None, [labels])])
+    inputs = chain(
+        *map(model_files, [stock, *paths]), named, files, {truth.source for truth in truths}, filter(None, [labels])
+    )
+    claim_outputs([(json, _RESULT), (report, _REPORT)], inputs, force)
 
     given = {"conf": conf, "iou": iou}
     with ExitStack() as stack:
@@ -123,12 +130,6 @@ def _open_stock(path: PathLike, options: StockOptions) -> StockModel:
     if description_of(model, path):
         raise TrtyoloError(f"{path} is already converted. Give the stock export first, and the candidates after it.")
     return StockModel(model, str(path), options)
-
-
-def _check_outputs(outputs: list[PathLike], inputs: list[PathLike]) -> None:
-    if len({os.path.realpath(path) for path in outputs}) < len(outputs):
-        raise TrtyoloError(f"The JSON and the report would both be {outputs[0]}. Give each a name of its own.")
-    refuse_overwrite(outputs, inputs)
 
 
 def _compare(

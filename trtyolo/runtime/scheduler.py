@@ -20,9 +20,9 @@ from trtyolo.detections import Detections
 from trtyolo.errors import TrtyoloError
 from trtyolo.media.dlpack import DeviceFrame, Pixels, gpu_of
 from trtyolo.media.images import load_image
-from trtyolo.media.sources import is_url
 from trtyolo.model.thresholds import Thresholds
 from trtyolo.runtime.executor import Executor, Outcome, Settings, Slot, unwrap
+from trtyolo.urls import is_url
 
 CLOSED = "This Detector is closed. Make a new one."
 

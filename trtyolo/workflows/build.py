@@ -1,22 +1,23 @@
 """`build`: each precision of a model as an engine, probed and perhaps verified before it is written."""
 
 import logging
-import os
 import tempfile
 from collections.abc import Iterator
 from dataclasses import fields, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import onnx
 
 from trtyolo.conversion import build_and_probe, prepare_each
-from trtyolo.core.files import output_path, refuse_overwrite
+from trtyolo.core.files import output_path
+from trtyolo.core.outputs import BUILD_LOG, claim_outputs
 from trtyolo.core.reporting import Progress, silent
 from trtyolo.core.types import PathLike
 from trtyolo.engine.backend import Toolchain, choose_toolchain, full_log
 from trtyolo.engine.builder import RTX_INT8
-from trtyolo.engine.files import Engine, Manifest, manifest_path
+from trtyolo.engine.files import Engine, Manifest, engine_outputs, model_files
 from trtyolo.engine.recipes import load_recipe
 from trtyolo.errors import ParityError, TrtyoloError
 from trtyolo.media.datasets import gather_images
@@ -59,6 +60,7 @@ def build(model: PathLike, output: PathLike | None = None, **options: Any) -> li
         precision: one or several.
         backend, target: which library builds, and for which compute capabilities.
         images: verify each engine on these before it is written.
+        force: replace files that are not earlier engines.
         options: the rest are the fields of `model.options.BuildOptions`, which include those of `convert`.
     """
     built = list(build_each(model, output, **options))
@@ -72,6 +74,7 @@ def build_each(
     output: PathLike | None = None,
     *,
     recipe: PathLike | None = None,
+    force: bool = False,
     progress: Progress = silent,
     **keywords: Any,
 ) -> Iterator[Built]:
@@ -83,10 +86,8 @@ def build_each(
     by_name = keywords.get("precision") is not None
     precisions = (options.precisions if by_name else _suitable(options, source, model)) or [None]
     paths = _output_paths(Path(model), output, recipe, precisions)
-    outputs = [*paths.values(), *map(manifest_path, paths.values())]
-    refuse_overwrite([*outputs, *filter(None, [options.log])], [model, *filter(None, [recipe])])
-    if options.log and os.path.realpath(options.log) in map(os.path.realpath, outputs):
-        raise TrtyoloError(f"The log and an engine would both be {options.log}. Give the log a name of its own.")
+    outputs = [*chain.from_iterable(map(engine_outputs, paths.values())), (options.log, BUILD_LOG)]
+    claim_outputs(outputs, chain(model_files(model), filter(None, [recipe])), force)
     toolchain = _toolchain(options, recipe, about)
     if toolchain.backend == "rtx" and "int8" in paths and len(paths) > 1 and not by_name:
         _warn("Leaving out the recipe's int8: %s --precision int8 builds it all the same.", RTX_INT8)

@@ -54,7 +54,7 @@ def test_a_misread_skip_in_any_residual_block_keeps_the_engine_from_being_writte
     assert blocks >= 3
     for index in range(blocks):
         with planted(partial(faults.misread_skip, index=index)):
-            status, said = command("build", tmp_path / "m.onnx", "-o", tmp_path / "m.engine")
+            status, said = command("build", tmp_path / "m.onnx", "-o", tmp_path / "m.engine", "--force")
         assert status == 1 and re.search(r"(?s)is wrong: .*raw_.*differs from ONNX Runtime's.*--no-probe", said), said
     assert (tmp_path / "m.engine").read_text() == "earlier" and not (tmp_path / "m.engine.json").exists()
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from trtyolo.errors import TrtyoloError
 
 _UNLABELLED = {12, 26, 29, 30, 45, 66, 68, 69, 71, 83}
-_COCO_IDS = [category for category in range(1, 91) if category not in _UNLABELLED]
+COCO_IDS = [category for category in range(1, 91) if category not in _UNLABELLED]
 """COCO planned 91 categories and labelled these 80, which models number from 0."""
 
 
@@ -23,7 +23,7 @@ def map_categories(
     if covered and not numbered and len(set(class_names)) == len(class_names):
         return by_name
     # Roboflow puts an unused category 0 before the real ones.
-    for order in sorted(categories), sorted(categories.keys() - ({0} - set(used))), _COCO_IDS:
+    for order in sorted(categories), sorted(categories.keys() - ({0} - set(used))), COCO_IDS:
         by_order = {key: index for index, key in enumerate(order)}
         fits = len(order) == (len(class_names) or len(order)) and categories.keys() >= by_order.keys() >= set(used)
         if fits and (numbered or _agrees(by_order, by_name, class_names)):
