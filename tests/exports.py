@@ -183,3 +183,75 @@ def anchored(path, formula, decoded=True):
         table = g("Concat", g("Mul", xy, float(stride)), g("Mul", wh, prior), *rest, axis=4)
         rows.append(g("Reshape", table, [1, -1, width]) if decoded else grid)
     return g.save(path, [g("Concat", *rows, axis=1)] if decoded else rows)
+
+
+def classifier(path, classes=7, size=(64, 64), batch=1, ending="Softmax", author="Ultralytics"):
+    g = Sketch()
+    g.image.shape = [batch, 3, *size]
+    x = g("Relu", g.conv(g("Relu", g.conv(g("Sub", g.image, 0.45), 3, 16, gain=5, size=4)), 16, 32, gain=2, size=2))
+    pooled = g("Flatten", g("GlobalAveragePool", g("Tanh", g.conv(x, 32, 16, gain=0.5))))
+    logits = g("Gemm", pooled, g.random.normal(0, 2, (classes, 16)), np.zeros(classes), transB=1)
+    model = onnx.load(g.save(path, [g(ending, logits) if ending else logits]))
+    names = str({index: f"kind{index}" for index in range(classes)})
+    onnx.helper.set_model_props(model, {"author": author, "task": "classify", "names": names})
+    onnx.save(model, path)
+    return path
+
+
+def rtdetr(path, classes=3, batch=1, ending="pairs", opset=17):
+    """One decoder layer. Its first normalization has an input whose square is past FP16, and some anchors are infinite.
+
+    `pairs` and `scores` are Ultralytics' two endings, and the others belong to no export that is supported.
+    """
+    g, queries, (rows, columns) = Sketch(), 20, _cells(8).shape[1:]
+    g.image.shape, g.graph.opset = [batch, 3, *SIZE], opset
+
+    def linear(x, width_in=8, width=8, gain=1.0):
+        return g("MatMul", x, g.random.normal(0, gain / np.sqrt(width_in), (width_in, width)))
+
+    def norm(x):
+        if opset >= 17:
+            return g("LayerNormalization", x, np.ones(8), np.zeros(8))
+        centred = g("Sub", x, g("ReduceMean", x, axes=[-1]))
+        return g("Div", centred, g("Sqrt", g("Add", g("ReduceMean", g("Pow", centred, 2.0), axes=[-1]), 1e-5)))
+
+    def top(x):
+        return g.graph.layer(op="TopK", inputs=[x, np.array([queries])], outputs=["values", "places"])
+
+    features = g("Tanh", g.conv(g("Sub", g.image, 0.45), 3, 8, gain=5, size=8))
+    memory = norm(linear(g("Transpose", g("Reshape", features, [0, 8, -1]), perm=[0, 2, 1]), gain=900))
+    _, chosen = top(g("Reshape", linear(memory, width=1), [0, -1]))
+    count = g("Gather", g("Shape", g.image), np.array(0))
+    firsts = g("Mul", g("Range", np.array(0), count, np.array(1)), np.array(rows * columns))
+    offsets = g("Reshape", g("Expand", g("Unsqueeze", firsts, [1]), [1, queries]), [-1])
+    picked = g("Gather", g("Reshape", memory, [-1, 8]), g("Add", g("Reshape", chosen, [-1]), offsets))
+    x = g("Reshape", picked, [-1, queries, 8])
+    anchors = np.vstack([(_cells(8).reshape(2, -1) + 0.5) / [[columns], [rows]], np.full((2, rows * columns), 0.2)]).T
+    anchors = np.log(anchors / (1 - anchors))
+    anchors[0] = np.inf
+    prior = g("Clip", g("Sigmoid", g("Add", linear(x, width=4, gain=0.2), g("Gather", anchors, chosen))), 0.01, 0.99)
+
+    # Two heads, with the batch second, as torch's own attention has it.
+    heads = g("Transpose", g("Reshape", g("Transpose", x, perm=[1, 0, 2]), [queries, -1, 4]), perm=[1, 0, 2])
+    mixed = g("MatMul", g("Softmax", g("MatMul", heads, g("Transpose", heads, perm=[0, 2, 1])), axis=-1), heads)
+    mixed = g("Transpose", g("Reshape", g("Transpose", mixed, perm=[1, 0, 2]), [queries, -1, 8]), perm=[1, 0, 2])
+    places = g("Unsqueeze", g("Sub", g("Mul", g.columns(prior, 0, 2, 2), 2.0), 0.93), [2])
+    sampled = g("GridSample", features, places, mode="linear" if opset >= 20 else "bilinear")
+    x = norm(g("Add", g("Add", x, mixed), linear(g("Transpose", g("Squeeze", sampled, [3]), perm=[0, 2, 1]), gain=2)))
+
+    boxes = g("Sigmoid", g("Add", linear(x, width=4, gain=0.3), g("Log", g("Div", prior, g("Sub", 1.0, prior)))))
+    logits = linear(x, width=classes, gain=1.5)
+    scores = g("Sigmoid", logits := g("Sub", logits, 1.5))
+    if ending == "apart":
+        return g.save(path, [logits, boxes])
+    if ending == "pixels":
+        boxes = g("Mul", boxes, 128.0)
+    elif ending == "swapped":
+        boxes = g("Gather", boxes, [1, 0, 3, 2], axis=2)
+    elif ending == "thresholded":
+        scores = g("Where", g("Greater", scores, 1e-9), scores, 0.0)
+    if ending == "scores":
+        return g.save(path, [g("Concat", boxes, scores, axis=2)])
+    best, pair = (g("Unsqueeze", one, [2]) for one in top(g("Flatten", scores)))
+    boxes = g("GatherElements", boxes, g("Tile", g("Div", pair, [classes]), [1, 1, 4]), axis=1)
+    return g.save(path, [g("Concat", boxes, best, g("Cast", g("Mod", pair, [classes]), to=1), axis=2)])

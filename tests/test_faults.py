@@ -21,7 +21,7 @@ from trtyolo.cli import run
 from trtyolo.demo import MODEL
 from trtyolo.media.recording import Recording
 from trtyolo.media.video import Video
-from trtyolo.runtime.futures import DetectionFuture, ResultThread
+from trtyolo.runtime.futures import ResultFuture, ResultThread
 
 resource = pytest.importorskip("resource", reason="needs POSIX")
 
@@ -179,7 +179,7 @@ def test_a_run_of_jpegs_that_ends_inside_one_is_an_error(tmp_path):
 
 def test_a_callback_that_exits_strands_no_later_result(caplog):
     results, released = ResultThread(), Event()
-    first, second = (results.deliver(DetectionFuture(released.wait)) for _ in range(2))
+    first, second = (results.deliver(ResultFuture(released.wait)) for _ in range(2))
     first.add_done_callback(sys.exit)
     released.set()
     results.close()

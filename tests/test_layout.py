@@ -4,20 +4,9 @@ from graphlib import TopologicalSorter
 from tests.conftest import ROOT
 
 LAYERS = [
-    *("urls", "errors", "core", "detections", "model", "media", "golden", "surgery", "families", "precision", "engine"),
-    *(
-        "runtime",
-        "conversion",
-        "opening",
-        "detector",
-        "parity",
-        "demo",
-        "workflows",
-        "writers",
-        "deploy",
-        "install",
-        "cli",
-    ),
+    *("urls", "errors", "core", "detections", "classification", "model", "media", "golden", "surgery", "families"),
+    *("precision", "engine", "runtime", "conversion", "opening", "predictor", "detector", "classifier", "parity"),
+    *("demo", "workflows", "writers", "deploy", "install", "cli"),
 ]
 
 

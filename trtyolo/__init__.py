@@ -5,16 +5,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from trtyolo import golden
+from trtyolo.classification import Classification
 from trtyolo.detections import Detections
 from trtyolo.errors import Disconnected, ParityError, TrtyoloError
 
 if TYPE_CHECKING:
+    from trtyolo.classifier import Classifier
     from trtyolo.conversion import convert
     from trtyolo.detector import Detector
     from trtyolo.parity.verify import verify
     from trtyolo.workflows.build import build
 
 __all__ = [
+    "Classification",
+    "Classifier",
     "Detections",
     "Detector",
     "Disconnected",
@@ -30,7 +34,13 @@ __all__ = [
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Loaded on first use, so that the golden decoder costs NumPy alone and serving never loads the builder.
-_HOMES = {"Detector": "detector", "build": "workflows.build", "convert": "conversion", "verify": "parity.verify"}
+_HOMES = {
+    "Classifier": "classifier",
+    "Detector": "detector",
+    "build": "workflows.build",
+    "convert": "conversion",
+    "verify": "parity.verify",
+}
 
 
 def __getattr__(name: str) -> object:

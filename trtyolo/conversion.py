@@ -15,11 +15,13 @@ from trtyolo.engine.backend import Toolchain
 from trtyolo.engine.builder import build_engine
 from trtyolo.engine.files import Engine, model_files
 from trtyolo.errors import TrtyoloError, check_choice
+from trtyolo.families import rtdetr
 from trtyolo.families.check_model import check_model
 from trtyolo.families.export import read_export
 from trtyolo.media.shapes import measure_shapes
 from trtyolo.model.canvas import canvases_for
 from trtyolo.model.description import Description
+from trtyolo.model.head import Queries
 from trtyolo.model.onnx_file import describe, description_of, load_model, save_model
 from trtyolo.model.options import DetectorOptions, GraphOptions, Int8Options, Options, Precision, flag_of
 from trtyolo.precision.fp16 import to_fp16
@@ -57,9 +59,10 @@ def prepare(
     options: Options,
     progress: Progress = silent,
     check: bool = True,
+    for_cpu: bool = False,
 ) -> Converted:
     """A stock or converted model as a converted one at the given precision."""
-    return next(prepare_each(model, label, [precision], options, progress, check))
+    return next(prepare_each(model, label, [precision], options, progress, check, for_cpu))
 
 
 def prepare_each(
@@ -69,6 +72,7 @@ def prepare_each(
     options: Options,
     progress: Progress = silent,
     check: bool = True,
+    for_cpu: bool = False,
 ) -> Iterator[Converted]:
     """`prepare` for several precisions, which share one surgery. None is a converted model's own, or else FP16."""
     asked = [precision for precision in precisions if precision is not None]
@@ -79,10 +83,12 @@ def prepare_each(
         converted, usual = Converted(model, description), description.precision
         plain = converted
     else:
-        (plain, converted), usual = _run_surgery(model, label, options, progress, check), "fp16"
+        (plain, converted), usual = _run_surgery(model, label, options, progress, check, for_cpu), "fp16"
 
     quantized = has_qdq(converted.model)
     chosen: list[Precision] = ["int8" if quantized else precision or usual for precision in precisions]
+    if "int8" in chosen and isinstance(converted.description.head.boxes, Queries):
+        raise TrtyoloError(rtdetr.NO_INT8)
     _check_int8_options(options.given(Int8Options), "int8" if "int8" in chosen else chosen[0], quantized, label)
     for precision in chosen:
         yield _at_precision(plain, converted, precision, options, progress)
@@ -138,17 +144,22 @@ def _refuse_changes(description: Description, label: str, precisions: list[Preci
 
 
 def _run_surgery(
-    model: onnx.ModelProto, label: str, options: Options, progress: Progress, check: bool
+    model: onnx.ModelProto, label: str, options: Options, progress: Progress, check: bool, for_cpu: bool
 ) -> tuple[Converted, Converted]:
     """The FP32 model with the export's own network, and the one that ships."""
     progress("Converting", 0, 3)
     if options.fits:
         options = replace(options, fit=measure_shapes(options.fits))
     export = read_export(model, label, options)
-    description = export.plan(options)
-    if export.layout.keeps_decoding and description.size_hw != export.size_hw and not export.entry.fixed_hw:
-        export = read_export(model, label, options, description.size_hw)
-        description = export.plan(options)
+    description = export.plan(options, for_cpu)
+    # What is tied to one size or batch is read again at those that are wanted, if the export leaves them open.
+    other_size = description.size_hw != export.size_hw and not export.entry.fixed_hw
+    other_batch = export.has_queries and description.batch.largest != export.batch and not export.entry.batch
+    if other_batch or (other_size and (export.layout.keeps_decoding or not export.layout.levels)):
+        export = read_export(
+            model, label, options, description.size_hw, description.batch.largest if other_batch else 1
+        )
+        description = export.plan(options, for_cpu)
     progress("Converting", 1, 3)
     plain = Converted(export.convert(description), description)
     converted = plain if options.lighten is False else Converted(*lighten(*plain))

@@ -21,6 +21,10 @@ class Disconnected(TrtyoloError):
     """A camera dropped or did not answer. A stream reports this and tries again, and never raises it."""
 
 
+class UnsettledInputError(TrtyoloError):
+    """An export could be fed in more than one way, and an option decides."""
+
+
 def check_count(name: str, value: object, limit: int | None = None) -> None:
     if not isinstance(value, Integral) or value < 1 or (limit is not None and int(value) > limit):
         span = "of 1 or more" if limit is None else f"from 1 to {limit}"

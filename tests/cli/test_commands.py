@@ -140,7 +140,7 @@ BAD_MODELS = {
     "git lfs pull": b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n",
     "web page": b"\n\n<!DOCTYPE html>",
     "classifier": other_model(f"{IMAGE_IN} => (float[1,3] y)", "p = GlobalAveragePool(x) y = Flatten(p)"),
-    "RT-DETR": other_model(f"{IMAGE_IN} => (float[1,3,3,64] y)", "y = GridSample(x, x)"),
+    "GridSample": other_model(f"{IMAGE_IN} => (float[1,3,3,64] y)", "y = GridSample(x, x)"),
     "no YOLO head": other_model(f"{IMAGE_IN} => (float[1,3,64,64] y)", "y = Sigmoid(x)"),
     "not one [batch, 3": other_model("(float[1,8,8] x) => (float[1,8,8] y)", "y = Relu(x)"),
 }

@@ -49,7 +49,7 @@ class HeldExecutor:
         self.batches, self.released, self.closed = [], threading.Event(), 0
         self.slots, self.description = (
             [HeldSlot(self), HeldSlot(self)],
-            SimpleNamespace(batch=Batch(1, 1, 4), sizes=[(32, 32)]),
+            SimpleNamespace(is_classifier=False, batch=Batch(1, 1, 4), sizes=[(32, 32)]),
         )
 
     def close(self):

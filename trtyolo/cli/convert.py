@@ -49,7 +49,8 @@ def summary(description: Description) -> str:
     sizes = ["{}x{}".format(*size) for size in description.sizes]
     size = f"{len(sizes)} canvases from {sizes[0]} to {sizes[-1]}" if len(sizes) > 3 else " or ".join(sizes)
     nms = "no NMS needed" if description.head.nms_free else f"{description.nms} NMS"
-    return f"{description.head.task}, {description.precision}, {size}, batch {batch}, {nms}"
+    ending = f"the best {description.top_k} classes" if description.is_classifier else nms
+    return f"{description.head.task}, {description.precision}, {size}, batch {batch}, {ending}"
 
 
 @with_flags(BuildOptions)

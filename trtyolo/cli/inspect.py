@@ -30,7 +30,8 @@ def inspect(model: Path, /, *, json: Path | None = None, force: Force = False, *
         "task": facts["task"],
         "input": str(facts["preprocess"]),
         "size": "{}x{}".format(*facts["size"]),
-        "strides": ", ".join(map(str, facts["strides"])) or "not recorded",
+        "strides": ", ".join(map(str, facts["strides"]))
+        or ("not recorded" if facts["kind"] == "stock engine" else "none"),
         "classes": facts["classes"],
     }
     say(f"{one_line(model)}: {facts['summary']}")
@@ -79,12 +80,12 @@ def _described(kind: str, about: str, description: Description) -> dict[str, Any
 
 
 def _common(kind: str, about: str, head: Head, size_hw: Size, names: tuple[str, ...]) -> dict[str, Any]:
-    from trtyolo.families import family_of
+    from trtyolo.families import title_of
 
     return {
         "kind": kind,
         "summary": about,
-        "family": family_of(head).title(head),
+        "family": title_of(head),
         "task": head.task,
         "size": size_hw,
         "strides": head.strides,

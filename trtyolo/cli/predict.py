@@ -10,22 +10,23 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
 
-import trtyolo
+from trtyolo.classification import Classification, Result
 from trtyolo.cli.console import complain, emit, one_line, progress_bars, say
 from trtyolo.cli.flags import Force, Many, split, with_flags
 from trtyolo.cli.signals import Stop
 from trtyolo.core.outputs import Kind, claim_outputs
 from trtyolo.core.types import Size
-from trtyolo.detections import Detections
 from trtyolo.engine.files import model_files
 from trtyolo.errors import Disconnected, TrtyoloError
 from trtyolo.media.sources import Source, expand, is_video
 from trtyolo.model.fit_advice import fit_advice
-from trtyolo.model.options import DetectorOptions
+from trtyolo.model.options import DetectorOptions, flag_of
 from trtyolo.writers.json_lines import json_line
 
 if TYPE_CHECKING:
     from trtyolo.media.frames import Frame
+    from trtyolo.predictor import Predictor
+    from trtyolo.runtime.streaming import Stream
     from trtyolo.writers.names import Writer
 
 _STANDARD_OUTPUT = Path("-")
@@ -52,7 +53,7 @@ def predict(
     force: Force = False,
     **options: Any,
 ) -> int:
-    """Detect objects in images and video.
+    """Detect objects in images and video, or classify them.
 
     Args:
         model: An engine, or a stock or converted ONNX model.
@@ -71,6 +72,8 @@ def predict(
         decoder: What decodes video. nvdec keeps frames on the GPU, and has not run on one yet.
         device: auto, cpu or cuda:N.
     """
+    from trtyolo.classifier import Classifier, open_model
+
     if not source:
         raise TrtyoloError(
             "No SOURCE was given. Name an image, a video, a folder or a glob after the model, and before any flag."
@@ -95,16 +98,21 @@ def predict(
         if json == _STANDARD_OUTPUT:
             stack.enter_context(redirect_stdout(sys.stderr))
         progress = stack.enter_context(progress_bars())
-        detector = stack.enter_context(trtyolo.Detector(model, device, progress=progress, **options))
-        thresholds: dict[str, Any] = {
+        detector = open_model(model, device, progress=progress, **options)
+        stack.callback(detector.close)
+        for_boxes: dict[str, Any] = {
             "conf": conf,
             "iou": iou,
             "classes": split(classes),
             "agnostic": agnostic,
             "max_det": max_det,
+            "track": track,
         }
-        stream = detector.stream(
-            sources, on_error=report, track=track, reconnect=reconnect, decoder=decoder, **thresholds
+        if isinstance(detector, Classifier):
+            _refuse_for_classifier(model, for_boxes | {"coco": coco, "yolo": yolo})
+            for_boxes = {}
+        stream: Stream[Any] = detector.stream(
+            sources, on_error=report, reconnect=reconnect, decoder=decoder, **for_boxes
         )
         total = len(files) if len(files) == len(sources) and not any(map(is_video, files)) else 0
         sizes, only_video = Counter[Size](), all(map(is_video, files))
@@ -123,7 +131,7 @@ def predict(
                         report(error)
                 place = f" frame {frame.index}" * (frame.fps is not None or frame.paged)
                 say(one_line(f"{frame.source}{place}: {tally(found)}"))
-                progress("Detecting", done + failures, total)
+                progress("Detecting" if for_boxes else "Classifying", done + failures, total)
                 sizes[found.image_hw] += 1
                 if done == 1 and only_video:  # A camera's run has no end to wait for.
                     _advise(detector, sizes)
@@ -137,7 +145,12 @@ def predict(
     return 2 if failures else 0
 
 
-def _advise(detector: "trtyolo.Detector", sizes: Counter[Size]) -> None:
+def _refuse_for_classifier(model: Path, options: dict[str, Any]) -> None:
+    if given := [flag_of(name) for name, value in options.items() if value is not None and value is not False]:
+        raise TrtyoloError(f"{model} is a classifier, which gives no boxes. Leave out {', '.join(given)}.")
+
+
+def _advise(detector: "Predictor[Any]", sizes: Counter[Size]) -> None:
     if advice := fit_advice(detector.description, sizes):
         complain(advice, "note")
 
@@ -149,8 +162,7 @@ class _StandardOutput:
     def outputs(self) -> list[tuple[Path, Kind]]:
         return []
 
-    def write(self, frame: "Frame", found: Detections) -> None:
-
+    def write(self, frame: "Frame", found: Result) -> None:
         emit(json_line(frame, found), self._stream)
 
     def close(self) -> None:
@@ -182,6 +194,8 @@ def _writers(
     return whole, each
 
 
-def tally(found: Detections) -> str:
+def tally(found: Result) -> str:
+    if isinstance(found, Classification):
+        return ", ".join(f"{name} {score:.2f}" for name, score in zip(found.class_name, found.confidence, strict=True))
     names = (f"of class {name}" if name.isdecimal() else name for name in found.class_name)
     return ", ".join(f"{count} {name}" for name, count in Counter(names).most_common()) or "nothing"

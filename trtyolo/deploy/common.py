@@ -16,16 +16,25 @@ def describe_model(path: PathLike, precision: Precision | None = None, **keyword
     """What a `Detector` given these options would run, apart from what it fits to its device. Needs no GPU."""
     # Not at the top, since a server that runs an engine needs neither.
     from trtyolo.conversion import prepare
-    from trtyolo.model.onnx_file import description_of, load_model
+    from trtyolo.model.onnx_file import description_of, holds_classifier, load_model
 
     options = DetectorOptions.of(keywords)
     if is_engine(path):
         refuse_options(path, precision, options)
-        return Engine.load(path).description
-    model = load_model(path)
+        refuse_classifier(path, (description := Engine.load(path).description).is_classifier)
+        return description
+    refuse_classifier(path, holds_classifier(model := load_model(path), path, options.outputs))
     return prepare(
         model, str(path), precision or (None if description_of(model, path) else "fp32"), options
     ).description
+
+
+def refuse_classifier(path: PathLike, is_classifier: bool) -> None:
+    if is_classifier:
+        raise TrtyoloError(
+            f"{path} is a classifier, and the adapters for Triton, Ray and DeepStream take only detectors. "
+            "Run it with trtyolo.Classifier or `trtyolo predict`."
+        )
 
 
 def with_measured_fit(options: dict[str, Any], description: Description) -> dict[str, Any]:

@@ -18,9 +18,10 @@ from trtyolo.core.files import write_together
 from trtyolo.core.outputs import CONVERTED_MODEL, Kind, claim_outputs, marked
 from trtyolo.core.reporting import Progress, silent
 from trtyolo.core.types import PathLike
+from trtyolo.deploy.common import refuse_classifier
 from trtyolo.errors import TrtyoloError, check_count
 from trtyolo.model.description import METADATA_KEY, Description
-from trtyolo.model.onnx_file import BAKED_KEY, description_of, load_model, metadata
+from trtyolo.model.onnx_file import BAKED_KEY, description_of, holds_classifier, load_model, metadata
 from trtyolo.model.options import MAX_BATCH, Options, Precision
 from trtyolo.model.preprocess import Preprocess
 from trtyolo.surgery.graph import to_model
@@ -55,6 +56,7 @@ def write_deepstream(
     """`options` are those of `trtyolo.convert`. `batch` is the most frames that nvinfer runs at once."""
     check_count("batch", batch, MAX_BATCH)
     config, labels, source = Path(folder, _CONFIG), Path(folder, _LABELS), load_model(model)
+    refuse_classifier(model, holds_classifier(source, model, options.get("outputs")))
     is_ours = config.is_file() and _CONFIGURATION.recognises(config)
     claim_outputs([(config, _CONFIGURATION), (labels, Kind("a list of labels", lambda _: is_ours))], [model], force)
     converted, description = _convert(source, str(model), precision, batch, options, progress)

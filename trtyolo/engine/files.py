@@ -222,7 +222,10 @@ def load_engine(path: PathLike) -> Engine | StockEngine:
 
 
 def _problem(header: _Header) -> str | None:
-    if header.task not in get_args(Task) or "RTDETR" in header.head or header.channels != 3:
+    if header.task == "classify" or "RTDETR" in header.head:
+        kind = "an RT-DETR" if "RTDETR" in header.head else "a classifier"
+        return f"is {kind} that Ultralytics built, and of its engines only YOLO detectors run as they are. {_CURE}"
+    if header.task not in get_args(Task) or header.channels != 3:
         kind = f"{header.head or header.task} model with {header.channels} input channels"
         return f"is a {kind}. Give a YOLO model for colour images, of one of the tasks {', '.join(get_args(Task))}."
     if header.dla is not None:

@@ -11,6 +11,7 @@ import onnx_graphsurgeon as gs
 from trtyolo.core.types import Array
 from trtyolo.errors import TrtyoloError
 from trtyolo.families.export import Export, is_half
+from trtyolo.families.head_layout import RowLayout
 from trtyolo.media.generated import probe_images
 from trtyolo.model.description import Description
 from trtyolo.model.onnx_file import cpu_session
@@ -31,7 +32,7 @@ def check_model(export: Export, model: onnx.ModelProto, description: Description
         if not all(np.isfinite(values).all() for values in _run(session, description.at(sizes[0]))[1][-1].values()):
             raise _refusal(export, "results")
         if len(sizes) == 1:
-            top_k = min(description.top_k, export.head.anchor_count(export.size_hw))
+            top_k = min(description.top_k, export.head.anchor_count(export.size_hw) or export.head.classes)
             description = replace(description.at(export.size_hw), top_k=top_k, batch=Batch(1, 2, 2))
             session = _session(export.convert(description), description)
         sizes = [export.size_hw]
@@ -54,14 +55,20 @@ def _compare(export: Export, converted: Any, description: Description, has_every
     tolerance, preprocess = 0.05 if half or quantized else 1e-3, description.preprocess
 
     for image, ours in zip(*_run(converted, description), strict=True):
-        feed = entry.feed(preprocess.resize_all([image] * export.batch, description.size_hw), preprocess)
+        feed = entry.feed(preprocess.resize_all([image] * (export.entry.batch or 1), description.size_hw), preprocess)
         theirs = dict(zip(names, session.run(names, feed), strict=True))
         for name, wanted in (layout.raw_head(theirs) | ({"protos": theirs[protos[0]][0]} if protos else {})).items():
-            if not np.abs(ours[name] - wanted).max() <= tolerance * max(np.abs(wanted).max(), 1):
+            # The network ranks its own queries, so rounding can change their order.
+            error = np.sort(ours[name]) - np.sort(wanted) if export.has_queries else ours[name] - wanted
+            if not np.abs(error).max() <= tolerance * max(np.abs(wanted).max(), 1):
                 raise _refusal(export, "last layers")
         # Q/DQ in the export's decoding goes with that decoding, and `read_head` has compared what is left.
         if table and "num_dets" in ours and not quantized:
             _compare_boxes(export, ours, table.raw_head(theirs), tolerance, description, has_every_anchor)
+        elif isinstance(layout, RowLayout) and description.is_classifier:
+            _compare_classes(export, ours, layout.decode(layout.raw_head(theirs))["raw_scores"], tolerance)
+        elif isinstance(layout, RowLayout):
+            _compare_boxes(export, ours, layout.decode(layout.raw_head(theirs)), tolerance, description, True)
 
 
 def _session(model: onnx.ModelProto, description: Description) -> Any:
@@ -76,7 +83,7 @@ def _run(session: Any, description: Description) -> tuple[list[Array], list[dict
     count = max(description.batch.smallest, min(description.batch.largest, 2))
     images = probe_images(description.size_hw, min(count, 2))
     feed = {"images": description.images_input([images[0]] * (count - 1) + images[-1:])}
-    if not description.baked:
+    if description.takes_thresholds:
         shapes = {"conf": (0, 1), "iou": (1, 1), "agnostic": (0, 1), "classes": (1, description.head.classes)}
         feed |= {name: np.full((count, width), value, np.float32) for name, (value, width) in shapes.items()}
     names = [output.name for output in session.get_outputs()]
@@ -104,6 +111,12 @@ def _compare_boxes(
     conf = description.baked.conf if description.baked else 0
     if has_every_anchor and not abs(max(scores.max(), conf) - max(ours["det_scores"][0], conf)) <= tolerance:
         raise _refusal(export, "best scores")
+
+
+def _compare_classes(export: Export, ours: dict[str, Array], scores: Array, tolerance: float) -> None:
+    best = np.sort(scores)[::-1][: len(ours["top_scores"])]
+    if not np.abs(ours["top_scores"] - [best, scores[ours["top_classes"]]]).max() <= tolerance:
+        raise _refusal(export, "best classes")
 
 
 def _refusal(export: Export, what: str) -> TrtyoloError:

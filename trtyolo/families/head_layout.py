@@ -126,6 +126,27 @@ class HeadLayout:
         return grid.split(*filter(None, [5, head.classes, channels - 5 - head.classes]), axis=1)
 
 
+@dataclass(frozen=True, kw_only=True)
+class RowLayout(HeadLayout):
+    """A head with no grids: each of its tensors has a row for each query, or one row for the image."""
+
+    tensors: dict[str, str]
+    """The export's name for each `raw_*` output."""
+    decode: Callable[[dict[str, Array]], dict[str, Array]]
+    """From one image's raw head to scores and any corners in pixels, under the same names."""
+
+    @property
+    def ends(self) -> list[str]:
+        return list(self.tensors.values())
+
+    def join(self, ops: Ops) -> Logits:
+        boxes, scores = (ops[name].transpose(0, 2, 1) for name in self.ends)
+        return Logits(boxes, scores, None)
+
+    def raw_head(self, values: Values) -> dict[str, Array]:
+        return {raw: values[name][0].T for raw, name in self.tensors.items()}
+
+
 def _end_reduced_precision(logits: Value) -> None:
     """A cast marks where FP16 stops, so that the decoding after it stays in FP32."""
     readers = list(logits.tensor.outputs)

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 
 from trtyolo.core.types import Array, Size
-from trtyolo.errors import TrtyoloError
+from trtyolo.errors import TrtyoloError, UnsettledInputError
 from trtyolo.families import FAMILIES
 from trtyolo.families.head_layout import HeadLayout
 from trtyolo.families.trace import Trace, is_channelwise
@@ -31,10 +31,6 @@ _BY_LIBREYOLO_FAMILY = {
     **dict.fromkeys(["yolo2", "yolo3", "yolo4"], replace(_CORNER, pad=128)),
     "ppyoloe": Preprocess("stretch", mean=(123.675, 116.28, 103.53), scale=(58.395, 57.12, 57.375)),
 }
-
-
-class UnsettledInputError(TrtyoloError):
-    """The export could be fed in more than one way, and an option decides."""
 
 
 @dataclass(frozen=True)

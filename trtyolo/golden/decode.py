@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trtyolo.core.letterbox import Letterbox, Resize
+from trtyolo.core.letterbox import Letterbox, Resize, refuse_crop
 from trtyolo.core.types import Array, Size
 from trtyolo.detections import Detections
 from trtyolo.errors import TrtyoloError, check_choice
@@ -57,7 +57,8 @@ def decode_yolo_output(
         strides, reg_max: for undecoded logits. `reg_max=1` means distances without DFL.
         anchors: for raw grids, width and height pairs in pixels, finest grid first.
         protos, keypoint_shape, rotated: what follows the class scores.
-        resize: how the image was put into the input. By default letterbox, or corner for the layout yolox.
+        resize: how the image was put into the input. By default letterbox; for the layout yolox, corner; and
+            for rtdetr, stretch.
 
     Returns:
         `Detections` for one image; a list for a batch, or for a list of shapes.
@@ -65,8 +66,9 @@ def decode_yolo_output(
     thresholds = Thresholds(conf_threshold, iou_threshold, max_det, bool(agnostic), multi_label=bool(multi_label))
     if layout is not None:
         check_choice("layout", layout, Layout)
-    resize = resize or ("corner" if layout == "yolox" else "letterbox")
+    resize = resize or ("corner" if layout == "yolox" else "stretch" if layout == "rtdetr" else "letterbox")
     check_choice("resize", resize, Resize)
+    refuse_crop(resize)
     input_hw = None if input_shape is None else _size(input_shape, "input_shape")
     levels = None if strides is None else tuple(strides)
     given = split_output(output, Hints(input_hw, layout, levels, reg_max, anchors, protos, keypoint_shape, rotated))

@@ -12,6 +12,7 @@ import numpy as np
 from trtyolo.core.letterbox import USUAL_SIZE
 from trtyolo.core.types import Array, Size
 from trtyolo.errors import TrtyoloError
+from trtyolo.golden import rtdetr
 from trtyolo.model.head import (
     AnchorBased,
     AnchorFree,
@@ -23,7 +24,7 @@ from trtyolo.model.head import (
     anchors_by_level,
 )
 
-Layout: TypeAlias = Literal["decoded", "objectness", "logits", "final", "corners", "landmarks", "yolox"]
+Layout: TypeAlias = Literal["decoded", "objectness", "logits", "final", "corners", "landmarks", "yolox", "rtdetr"]
 """The channels of each layout; mask coefficients, keypoints or an angle follow them.
 
 decoded     centre x, centre y, w, h, a score a class (YOLOv8 and later)
@@ -33,6 +34,7 @@ final       x1, y1, x2, y2, score, class id (NMS-free heads, and exports with NM
 corners     x1, y1, x2, y2, a score a class (YOLO-NAS)
 landmarks   as objectness, but with the keypoints before the classes (YOLOv5-face)
 yolox       YOLOX's undecoded x, y, w, h, then objectness and the classes, as scores or as logits
+rtdetr      RT-DETR's centre x, centre y, w, h as fractions; then a score and a class id, or a score a class
 """
 
 USUAL_STRIDES = (8, 16, 32)
@@ -91,6 +93,11 @@ def infer_layout(
     if not was_channels_first and channels == 6 + extras:
         best_first, whole_ids = (np.diff(rows[..., 4]) <= 0).all(), (rows[..., 5] % 1 == 0).all()
         if best_first and whole_ids:
+            boxes = rows[..., :4]
+            if _are_scores(boxes) and (boxes[..., 2:] < boxes[..., :2]).any(axis=2).mean() > 0.25:
+                raise TrtyoloError(
+                    "The output's rows are fractions, and many cannot be corners. For RT-DETR's, pass layout='rtdetr'."
+                )
             return "final"
     return "decoded"
 
@@ -156,7 +163,11 @@ def split_output(output: Array | Sequence[Array], hints: Hints) -> SplitOutput:
     arrays, protos = _separate(output, hints.protos)
     head, extras = _task(hints, protos)
     layout: Layout = "logits"
-    if arrays[0].ndim > 3:
+    if hints.layout == "rtdetr":
+        rows, input_hw = arrays[0].reshape(-1, *arrays[0].shape[-2:]), hints.input_hw or USUAL_SIZE
+        rows, layout = (rtdetr.with_corners(rows), "final") if rtdetr.has_final_rows(rows) else (rows, "decoded")
+        head = replace(head, selection="top_pairs" if layout == "final" else "top_anchors")
+    elif arrays[0].ndim > 3:
         rows, input_hw, head = _flatten_grids(arrays, hints, head, extras)
     else:
         if hints.layout == "corners" and len(arrays) == 2:  # Boxes and scores come apart.

@@ -6,9 +6,9 @@ from functools import lru_cache
 import numpy as np
 
 from trtyolo.core.types import Array, Size
-from trtyolo.golden import yolov5, yolov8, yolox
+from trtyolo.golden import classifier, rtdetr, yolov5, yolov8, yolox
 from trtyolo.golden.boxes import Predictions, sigmoid
-from trtyolo.model.head import AnchorBased, AnchorFree, Decoded, Head, Keypoints, LogSize
+from trtyolo.model.head import AnchorBased, AnchorFree, Decoded, Head, Keypoints, LogSize, Queries
 
 _FAMILIES = {AnchorBased: yolov5.decode, AnchorFree: yolov8.decode, LogSize: yolox.decode}
 """Each takes [n, channels] logits of boxes, classes and extras, and those anchors' rows of `anchor_grid`."""
@@ -35,6 +35,8 @@ def decode_logits(
     boxes, scores, extras = (part[:, rows].T.astype(np.float32) for part in (boxes, scores, extras))
     if decoded:
         return Predictions(boxes, scores, extras)
+    if isinstance(head.boxes, Queries):
+        return rtdetr.decode(boxes, scores, input_hw)
     grid = anchor_grid(head, input_hw)[rows]
     if isinstance(head.extras, Keypoints):
         extras = _keypoints(extras, grid, head.extras)
@@ -52,6 +54,8 @@ def _keypoints(logits: Array, grid: Array, coding: Keypoints) -> Array:
 
 def decode_raw_head(outputs: Mapping[str, Array], head: Head, input_hw: Size, conf: float) -> Predictions:
     """The anchors that can score above `conf`, from one image's rows of a converted model's `raw_*` outputs."""
+    if head.task == "classify":
+        return classifier.decode(outputs["raw_scores"], input_hw)
     # NumPy has no fast FP16 arithmetic, and the scores are searched whole.
     boxes, scores = outputs["raw_boxes"], outputs["raw_scores"].astype(np.float32, copy=False)
     extras = boxes[:0] if head.task == "detect" else outputs["raw_extras"]

@@ -7,10 +7,10 @@ from typing import Any
 
 from PIL import ExifTags, Image
 
+from trtyolo.classification import Result
 from trtyolo.core.files import atomic_write, read_file
 from trtyolo.core.outputs import Kind, marked
 from trtyolo.core.types import Array, PathLike
-from trtyolo.detections import Detections
 from trtyolo.errors import TrtyoloError
 from trtyolo.media.images import header_with
 
@@ -26,7 +26,7 @@ FORMATS: dict[str, dict[str, Any]] = {
 }
 
 
-def save_annotated(image: Array, found: Detections, path: PathLike) -> None:
+def save_annotated(image: Array, found: Result, path: PathLike) -> None:
     drawn, options, exif = found.draw(image), FORMATS[Path(path).suffix.lower()], Image.Exif()
     picture = Image.frombuffer("RGB", drawn.shape[1::-1], drawn, "raw", "BGR", 0, 1)
     exif[ExifTags.Base.Software] = MARK

@@ -1,21 +1,24 @@
-"""`Detections` as plain data, for JSON Lines."""
+"""Results as plain data, for JSON Lines."""
 
 from typing import Any
 
 import numpy as np
 
+from trtyolo.classification import Result
 from trtyolo.core.masks import Masks
 from trtyolo.core.types import Array
 from trtyolo.detections import Detections
 
 
-def as_record(found: Detections) -> dict[str, Any]:
+def as_record(found: Result) -> dict[str, Any]:
     record: dict[str, Any] = {
-        "xyxy": _rounded(found.xyxy, 3),
         "confidence": _rounded(found.confidence, 6),
         "class_id": found.class_id.tolist(),
         "class_name": found.class_name,
     }
+    if not isinstance(found, Detections):
+        return record
+    record = {"xyxy": _rounded(found.xyxy, 3), **record}
     if found.track_id is not None:
         record["track_id"] = found.track_id.tolist()
     if found.keypoints is not None:

@@ -43,8 +43,9 @@ def every_canvas(side: int, step: int) -> Canvases:
 
 def canvases_for(shapes: Sequence[str], side: int, step: int, preprocess: Preprocess) -> Canvases:
     """`shapes` are ratios of width to height, or "any"."""
-    if preprocess.resize == "stretch":
-        raise TrtyoloError("This model takes its pictures stretched, with no padding to save. Leave out --fit.")
+    if not preprocess.pads:
+        how = "stretched" if preprocess.resize == "stretch" else "cropped"
+        raise TrtyoloError(f"This model takes its pictures {how}, with no padding to save. Leave out --fit.")
     if side % step:
         nearest = max(round(side / step), 1) * step
         raise TrtyoloError(f"size is {side}, but this model's sides must be multiples of {step}. Try {nearest}.")

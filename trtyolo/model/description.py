@@ -44,6 +44,7 @@ class Description:
     precision: Precision
     nms: Nms
     top_k: int
+    """The candidates that NMS takes, or the classes that a classifier gives."""
     max_det: int
     classic: bool
     """The input is float NCHW, already normalized, rather than uint8 NHWC BGR."""
@@ -61,6 +62,15 @@ class Description:
     def is_stock(self) -> bool:
         """Whether it describes an unconverted model, as Ultralytics' engines hold."""
         return not self.top_k
+
+    @property
+    def is_classifier(self) -> bool:
+        return self.head.task == "classify"
+
+    @property
+    def takes_thresholds(self) -> bool:
+        """Whether the graph has inputs besides `images`."""
+        return not (self.baked or self.is_classifier)
 
     @property
     def sizes(self) -> Canvases:
@@ -85,7 +95,7 @@ class Description:
             fit=shapes_of(self.canvases, self.head.step) if self.canvases else None,
             batch=self.batch.largest if self.batch.is_fixed else ":".join(map(str, self.batch)),
             top_k=self.top_k,
-            max_det=self.max_det,
+            max_det=None if self.is_classifier else self.max_det,
             nms=self.nms if self.baked else None,
             classic=self.classic,
             conf=self.baked.conf if self.baked else None,

@@ -17,7 +17,7 @@ _MOST_NAMED = 3
 def fit_advice(description: Description, frames: Mapping[Size, int]) -> str | None:
     """`frames` counts the frames of each size. None unless fitting is possible, and saves a quarter or more."""
     head, preprocess, size_hw = description.head, description.preprocess, description.size_hw
-    fixed = description.is_stock or isinstance(head.boxes, Decoded) or preprocess.resize == "stretch"
+    fixed = description.is_stock or isinstance(head.boxes, Decoded) or not preprocess.pads
     if fixed or description.canvases or not frames or max(size_hw) % head.step:
         return None
     canvas_of = partial(own_canvas, side=max(size_hw), step=head.step, preprocess=preprocess)

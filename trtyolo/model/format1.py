@@ -36,7 +36,7 @@ def head_from_format_1(stored: object) -> current.Head:
 
 def head_in_format_1(head: current.Head) -> Head | None:
     """None for a head that format 1 could not hold."""
-    if isinstance(head.boxes, current.LogSize | current.Decoded) or getattr(head.extras, "by_anchor", False):
+    if not isinstance(head.boxes, current.AnchorFree | current.AnchorBased) or getattr(head.extras, "by_anchor", False):
         return None
     bins = head.boxes.bins if isinstance(head.boxes, current.AnchorFree) else ()
     old = Head(head.classes, head.strides, bins, head.anchors, head.nms_free, head.selection == "top_pairs", head.task)

@@ -1,4 +1,4 @@
-"""What a detection head's channels mean: how its family codes a box, and what its task adds to one."""
+"""What a head's channels mean: how its family codes a box, and what its task adds to one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ import numpy as np
 from trtyolo.core.types import Array, Size
 from trtyolo.errors import TrtyoloError
 
-Task: TypeAlias = Literal["detect", "segment", "pose", "obb"]
+Task: TypeAlias = Literal["detect", "segment", "pose", "obb", "classify"]
 Selection: TypeAlias = Literal["nms", "top_anchors", "top_pairs"]
 """NMS; or, for an NMS-free head, the best anchors with one class each, or the best pairs of anchor and class."""
 Anchors: TypeAlias = tuple[tuple[tuple[float, float], ...], ...]
@@ -40,6 +40,16 @@ class Decoded(msgspec.Struct, frozen=True, tag_field="family", tag="decoded"):
     rows: int
 
 
+class Queries(msgspec.Struct, frozen=True, tag_field="family", tag="rtdetr"):
+    """There is no grid. Each row is a query, whose box is a centre and a size in fractions of the input."""
+
+    rows: int
+
+
+class WholeImage(msgspec.Struct, frozen=True, tag_field="family", tag="classifier"):
+    """There is no box. The raw head holds one logit a class, for all that the input shows."""
+
+
 class NoExtras(msgspec.Struct, frozen=True, tag_field="task", tag="detect"):
     task: ClassVar[Task] = "detect"
 
@@ -66,7 +76,7 @@ class Angle(msgspec.Struct, frozen=True, tag_field="task", tag="obb"):
     """The angle is (sigmoid(prediction) - 1/4) * pi, or else the prediction itself."""
 
 
-BoxCoding: TypeAlias = AnchorFree | AnchorBased | LogSize | Decoded
+BoxCoding: TypeAlias = AnchorFree | AnchorBased | LogSize | Decoded | Queries | WholeImage
 Extras: TypeAlias = NoExtras | MaskCoefficients | Keypoints | Angle
 
 
@@ -81,7 +91,7 @@ class Head:
 
     @property
     def task(self) -> Task:
-        return self.extras.task
+        return "classify" if isinstance(self.boxes, WholeImage) else self.extras.task
 
     @property
     def keypoint_shape(self) -> tuple[int, int] | None:
@@ -109,7 +119,7 @@ class Head:
         return [(input_hw[0] // stride, input_hw[1] // stride) for stride in self.strides]
 
     def anchor_count(self, input_hw: Size) -> int:
-        if isinstance(self.boxes, Decoded):
+        if isinstance(self.boxes, Decoded | Queries):
             return self.boxes.rows
         return self.anchors_per_cell * sum(height * width for height, width in self.grids(input_hw))
 

@@ -20,6 +20,8 @@ from trtyolo.model.options import MAX_SIDE
 MAX_BYTES = onnx.checker.MAXIMUM_PROTOBUF
 BAKED_KEY = "trtyolo.thresholds"
 """In a model for another host, which has no description: the `conf` and `iou` that are baked in."""
+_FAULTY = ("LayerNormFusion", "LayerNormFusionL1", "LayerNormFusionL2")
+"""ONNX Runtime's names for one optimizer. It swallows a cast from FP16, and then refuses the node that it has made."""
 _EXPORT = "Export it first: yolo export model=WEIGHTS.pt format=onnx"
 _PLAN = "a TensorRT engine, not an ONNX model. Give the ONNX file that it was built from."
 _OTHER_FORMATS = {
@@ -86,6 +88,17 @@ def description_of(model: onnx.ModelProto, label: PathLike) -> Description | Non
     return None if text is None else read_description(text, str(label))
 
 
+def holds_classifier(model: onnx.ModelProto, label: PathLike, outputs: Sequence[str] | None = None) -> bool:
+    """A stock export does if it gives one row of scores an image, in each of its outputs or of those that are named."""
+    if description := description_of(model, label):
+        return description.is_classifier
+    graph, operators = model.graph, {node.op_type for node in model.graph.node}
+    pooled = operators & {"GlobalAveragePool", "Gemm", "ReduceMean"} and not operators & {"NonMaxSuppression", "TopK"}
+    shapes = [one.type.tensor_type.shape.dim for one in graph.output if not outputs or one.name in outputs]
+    batches = {0, *(axis.dim_value for one in graph.input[:1] for axis in one.type.tensor_type.shape.dim[:1])}
+    return bool(pooled and shapes) and all(len(shape) == 2 and shape[0].dim_value in batches for shape in shapes)
+
+
 def describe(model: onnx.ModelProto, description: Description) -> None:
     onnx.helper.set_model_props(model, {**metadata(model), METADATA_KEY: description.to_json()})
 
@@ -135,7 +148,9 @@ def cpu_session(
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     serialized = _quantizing_in_fp32(model).SerializeToString()
     try:
-        session = _Session(serialized, options, ["CPUExecutionProvider"], enable_fallback=False)
+        session = _Session(
+            serialized, options, ["CPUExecutionProvider"], enable_fallback=False, disabled_optimizers=set(_FAULTY)
+        )
     except Exception as error:
         raise TrtyoloError(f"ONNX Runtime cannot load {label}: {error}\n{cure}") from None
     session.label, session.cure = label, cure

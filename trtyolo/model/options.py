@@ -130,7 +130,9 @@ class GraphOptions(ExportOptions):
     )
     batch: int | str | Sequence[int] | None = option("N, or MIN:OPT:MAX, for a stock export.", str)
     top_k: int | None = option(
-        "Candidates that the graph's NMS takes: 1024 at 640x640. An image with more is finished on the host.", int
+        "Candidates that the graph's NMS takes: 1024 at 640x640. An image with more is finished on the host. "
+        "For a classifier, the classes that it gives: 5.",
+        int,
     )
     max_det: int | None = option("Rows of the outputs: 300 at 640x640, and more for a larger input.", int)
     lighten: bool | None = option("Rewrite the network's layers into equal ones that copy less.", bool)

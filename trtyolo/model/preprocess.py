@@ -31,10 +31,14 @@ class Preprocess:
         """For each of the network's channels, its place in a BGR pixel."""
         return ["bgr".index(channel) for channel in self.channels]
 
+    @property
+    def pads(self) -> bool:
+        return self.resize not in ("stretch", "crop")
+
     def __str__(self) -> str:
         numbers = {(255.0,) * 3: "0 to 1", (1.0,) * 3: "0 to 255"}.get(self.scale) if not any(self.mean) else None
         mean, scale = (", ".join(f"{value:g}" for value in values) for values in (self.mean, self.scale))
-        padding = "" if self.resize == "stretch" else f", padded with {self.pad}"
+        padding = f", padded with {self.pad}" if self.pads else ""
         return f"{self.channels.upper()}, {numbers or f'less ({mean}) over ({scale})'}; resize {self.resize}{padding}"
 
     def fit(self, image_hw: Size, input_hw: Size) -> Letterbox:

@@ -78,10 +78,14 @@ class Curve:
         return int(top[len(top) // 2])
 
 
+def resampled(count: int) -> Array:
+    """[DRAWS, count]: how often each draw holds each image."""
+    return np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), DRAWS).astype(np.float32)
+
+
 def mean_ap(found: Sequence[Array], truths: Sequence[Truth]) -> MeanAp:
     """`found` holds each image's `as_rows`."""
-    count = len(truths)
-    weights = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), DRAWS).astype(np.float32)
+    weights = resampled(len(truths))
     aps, drawn = {}, []
     for class_id, matches in _match(found, truths, np.linspace(0.5, 0.95, 10)):
         if matches.labelled.any():

@@ -8,6 +8,8 @@ from functools import cache, partial
 import numpy as np
 import onnx
 
+from trtyolo.classification import Classification
+from trtyolo.classifier import Classifier, open_model
 from trtyolo.core.gpu import choose_device
 from trtyolo.core.letterbox import Letterbox
 from trtyolo.core.types import Array, PathLike, Size
@@ -15,6 +17,7 @@ from trtyolo.detections import Detections
 from trtyolo.detector import Detector
 from trtyolo.engine.files import is_engine, load_engine
 from trtyolo.errors import TrtyoloError
+from trtyolo.golden.classifier import as_detections
 from trtyolo.model.canvas import Canvases
 from trtyolo.model.description import Description
 from trtyolo.model.onnx_file import description_of, load_model, metadata, stated_thresholds
@@ -23,7 +26,7 @@ from trtyolo.model.thresholds import Thresholds
 from trtyolo.parity.stock_model import Decoder, StockModel
 from trtyolo.precision.network import Simulation
 from trtyolo.runtime.cpu import graph_inputs
-from trtyolo.runtime.executor import Settings, postprocess
+from trtyolo.runtime.executor import Settings, postprocessor
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,10 @@ def open_candidate(
     path: PathLike, stock: StockModel, given: Mapping[str, float | None], device: str, stack: ExitStack
 ) -> Candidate:
     """`given` holds the user's `conf` and `iou`. `stack` closes an engine."""
+    if stock.is_classifier:
+        if given["iou"] is not None:
+            raise TrtyoloError(f"{stock.label} is a classifier, which has no boxes. Leave out --iou.")
+        given = {"conf": given["conf"] or 0.0}
     if is_engine(path):
         if choose_device(device) is None:
             precision = load_engine(path).description.precision
@@ -65,10 +72,28 @@ def open_candidate(
                 f"{path} is an engine, which needs an NVIDIA GPU. Verify it on one or, to simulate it here, "
                 f"give what `trtyolo convert --precision {precision}` writes."
             )
-        return _engine(stack.enter_context(Detector(path, device)), str(path), given)
+        _require_same_kind(load_engine(path).description.is_classifier, stock, path)
+        stack.callback((opened := open_model(path, device)).close)
+        return _engine(opened, str(path), given)
     if description := description_of(model := load_model(path), path):
+        _require_same_kind(description.is_classifier, stock, path)
         return _converted(model, description, str(path), given)
     return _foreign(model, str(path), stock, given)
+
+
+def _require_same_kind(is_classifier: bool, stock: StockModel, path: PathLike) -> None:
+    if is_classifier != stock.is_classifier:
+        kinds = ["a detector", "a classifier"]
+        raise TrtyoloError(
+            f"{path} is {kinds[is_classifier]}, but {stock.label} is {kinds[stock.is_classifier]}. "
+            "Give the stock export that it was made from."
+        )
+
+
+def _as_detections(found: Detections | Classification, thresholds: Thresholds) -> Detections:
+    if isinstance(found, Detections):
+        return found
+    return as_detections(found.confidence, found.class_id, found.image_hw, thresholds)
 
 
 def _settings(description: Description, label: str, given: Mapping[str, float | None]) -> Settings:
@@ -87,7 +112,7 @@ def _converted(
     def decode(rows: dict[str, Array], letterbox: Letterbox, thresholds: Thresholds) -> Detections:
         if thresholds != settings.thresholds:  # The graph answered another question, but its raw head serves.
             rows = rows | {"det_exact": np.zeros(1)}
-        return postprocess(description, thresholds, letterbox, rows)
+        return _as_detections(postprocessor(description)(description, thresholds, letterbox, rows), thresholds)
 
     def run(frames: Sequence[Array]) -> list[Decoder]:
         outputs = session.run(graph_inputs(description, frames, [settings] * len(frames)))
@@ -104,14 +129,15 @@ def _converted(
     )
 
 
-def _engine(detector: Detector, label: str, given: Mapping[str, float | None]) -> Candidate:
+def _engine(detector: Detector | Classifier, label: str, given: Mapping[str, float | None]) -> Candidate:
     description = detector.description
     compared = _settings(description, label, given).thresholds
 
     def run(frames: Sequence[Array]) -> list[Decoder]:
         @cache
         def detect(thresholds: Thresholds) -> list[Detections]:
-            return detector(list(frames), **asdict(thresholds))
+            asked = asdict(thresholds) if isinstance(detector, Detector) else {}
+            return [_as_detections(found, thresholds) for found in detector(list(frames), **asked)]
 
         def decode(index: int, thresholds: Thresholds) -> Detections:
             return detect(thresholds)[index]
@@ -138,6 +164,7 @@ def _foreign(model: onnx.ModelProto, label: str, stock: StockModel, given: Mappi
     shared = {output.name for output in model.graph.output} >= set(stock.options.outputs or ())
     stated = stated_thresholds(metadata(model))
     other = StockModel(model, label, stock.options if shared else replace(stock.options, outputs=None), stock)
+    _require_same_kind(other.is_classifier, stock, label)
     size_hw = other.size_hw
     thresholds = Thresholds(max_det=other.max_det).updated(**stated).updated(**given)
     run = partial(other.run, size_hw=size_hw)

@@ -10,7 +10,7 @@ import numpy as np
 
 from trtyolo.core.types import Array
 from trtyolo.golden.boxes import sigmoid
-from trtyolo.model.thresholds import MAX_DET, Thresholds
+from trtyolo.model.thresholds import Thresholds
 from trtyolo.parity import rules
 from trtyolo.parity.accuracy import MAP_CONF, MeanAp, as_rows, mean_ap, precision_and_recall
 from trtyolo.parity.candidates import Candidate
@@ -18,6 +18,7 @@ from trtyolo.parity.labels import Truth
 from trtyolo.parity.match import FIRST_FAULT, Comparison, Outcome, compare, logit
 from trtyolo.parity.result import Accuracy, ClassRow, Histogram, Verdict, figure
 from trtyolo.parity.stock_model import Decoder, StockModel
+from trtyolo.parity.top1 import Top1, top1
 
 WORST_IMAGES = 4
 _THUMBNAIL_SIDE = 640
@@ -55,7 +56,7 @@ class Evaluation:
         compared = candidate.thresholds
         opaque = stock.nms_inside or candidate.nms_inside
         self._sweep = compared if opaque or not candidate.sweeps else replace(compared, conf=min(0.05, compared.conf))
-        ranking = compared if opaque else Thresholds(MAP_CONF, compared.iou, MAX_DET, multi_label=True)
+        ranking = compared if opaque else Thresholds(MAP_CONF, compared.iou, stock.max_det, multi_label=True)
         self.ranking = ranking if labelled else None
         floor = sigmoid(logit(compared.conf) - 2 * limits.margins.score)
         self._proposing = Thresholds(float(floor), 1, _MOST_PROPOSALS, multi_label=True)
@@ -81,7 +82,10 @@ class Evaluation:
             keep = heapq.heappush if len(self.worst) < WORST_IMAGES else heapq.heapreplace
             keep(self.worst, WorstImage(*rank, source, _thumbnail(frame), comparison))
 
-    def verdict(self, truths: Sequence[Truth], stock_ap: MeanAp | None, stock_failures: list[str]) -> Verdict:
+    def verdict(
+        self, truths: Sequence[Truth], stock_ap: MeanAp | None, stock_failures: list[str], labels: Array | None = None
+    ) -> Verdict:
+        """`labels` holds each image's class, for a classifier."""
         candidate, comparisons = self.candidate, self._comparisons
         outcomes = np.concatenate([one.outcomes for one in comparisons])
         classes = np.concatenate([one.classes for one in comparisons])
@@ -92,7 +96,8 @@ class Evaluation:
             curve = precision_and_recall(self._swept, truths, self._sweep.conf)
             accuracy = Accuracy(self.ranking.conf, ap.map, ap.map50, stock_ap.map, stock_ap.map50, (low, high), curve)
             ours, theirs = ap.by_class, stock_ap.by_class
-        failures = [*stock_failures, *self._failures(accuracy)]
+        right = None if labels is None else top1(comparisons, labels)
+        failures = [*stock_failures, *self._failures(accuracy, right)]
         return Verdict(
             candidate=candidate.label,
             precision=candidate.precision,
@@ -106,7 +111,7 @@ class Evaluation:
             stock_boxes=sum(len(one.stock) for one in comparisons),
             unmatched=sum(len(one.stock) - one.pairs for one in comparisons),
             objects=rules.tally(outcomes),
-            checks={check.name: check for check in rules.checks(comparisons, self.limits)},
+            checks={check.name: check for check in self._checks(comparisons)},
             limits=self.limits,
             overflow=candidate.overflow,
             classes={
@@ -118,33 +123,42 @@ class Evaluation:
             histogram=Histogram(_EDGES.tolist(), *self._counts.tolist()),
             accuracy=accuracy,
             stock_resized=self.stock.is_resized(*candidate.sizes),
+            is_classifier=self.stock.is_classifier,
+            top1=right,
         )
 
-    def _failures(self, accuracy: Accuracy | None) -> Iterator[str]:
+    def _checks(self, comparisons: Sequence[Comparison]) -> list[rules.Check]:
+        checks = rules.checks(comparisons, self.limits)
+        return [check for check in checks if not (self.stock.is_classifier and check.name.startswith("box"))]
+
+    def _failures(self, accuracy: Accuracy | None, right: Top1 | None) -> Iterator[str]:
         if layer := self.candidate.overflow:
             yield f"FP16 overflows, first in {layer}. Use --precision fp32, or scale that layer's weights down."
-        if reason := rules.too_little(self._comparisons, self.limits):
+        if reason := rules.too_little(self._comparisons, self.limits, self.stock.is_classifier):
             yield reason
         # Frames finished on the host must not water down a fault in the graph's own decoding.
         on_graph = [one for one in self._comparisons if not one.found.host_finished]
         yield from list(self._breaches(self._comparisons)) or (self._breaches(on_graph) if on_graph else ())
         if accuracy and accuracy.interval[1] < -self.limits.map_drop:
             yield f"mAP50-95 fell by {-accuracy.change:.2f} points, and the limit is {self.limits.map_drop:g}."
+        if right and right.interval[1] < -self.limits.map_drop:
+            yield f"Top-1 accuracy fell by {-right.change:.2f} points, and the limit is {self.limits.map_drop:g}."
 
     def _breaches(self, comparisons: Sequence[Comparison]) -> Iterator[str]:
-        for check in rules.checks(comparisons, self.limits):
+        objects = "answers" if self.stock.is_classifier else "objects"
+        for check in self._checks(comparisons):
             name, limit = check.name, figure(check.name, check.limit)
             if name == "faults" and not check.passed:
                 counts = rules.tally(np.concatenate([one.outcomes for one in comparisons]))
                 kinds = "{lost} lost, {new} new, {reclassed} changed class, {drifted} drifted".format(**counts)
-                yield f"{check.value:.1%} of objects differ ({kinds}), and the limit is {limit}."
+                yield f"{check.value:.1%} of {objects} differ ({kinds}), and the limit is {limit}."
             elif not check.passed:
                 value = figure(name, check.value, signed=name.endswith("bias"))
                 unit = " logits" if check.of == "score" else f" in {check.of}" if name == "box bias" else ""
                 yield f"The {name} is {value}{unit}, and the limit is {limit}. {_HINTS.get(name, '')}".strip()
         if broken := [repr(self.stock.name(key)) for key in rules.broken_classes(comparisons, self.limits)]:
             more = f" and {len(broken) - 5} more" if len(broken) > 5 else ""
-            yield f"Most objects differ in class {', '.join(broken[:5])}{more}."
+            yield f"Most {objects} differ in class {', '.join(broken[:5])}{more}."
 
 
 def _thumbnail(frame: Array) -> bytes:

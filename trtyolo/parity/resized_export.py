@@ -16,6 +16,7 @@ from trtyolo.core.types import Array, Size
 from trtyolo.detections import Detections
 from trtyolo.families.export import Export
 from trtyolo.families.table import Table
+from trtyolo.golden import classifier
 from trtyolo.golden.logits import decode_raw_head
 from trtyolo.golden.nms import for_head, select
 from trtyolo.golden.restore import restore
@@ -42,7 +43,14 @@ class ResizedExport:
     def run(self, frame: Array, letterbox: Letterbox) -> Callable[[Thresholds], Detections]:
         export = self._export
         values = self._session.run({self._input: export.preprocess.normalize(letterbox.apply(frame)[None])})
+        if export.head.task == "classify":
+            return partial(decode_classes, classifier.softmax(values[export.layout.ends[0]][0]), letterbox.image_hw)
         return partial(decode_export, export, None, values, letterbox)
+
+
+def decode_classes(output: Array, image_hw: Size, thresholds: Thresholds) -> Detections:
+    """From one image's row of a classifier's own output."""
+    return classifier.as_detections(classifier.probabilities(output), np.arange(len(output)), image_hw, thresholds)
 
 
 def decode_export(

@@ -8,6 +8,7 @@ from trtyolo.model.options import Precision
 from trtyolo.parity.accuracy import Curve
 from trtyolo.parity.match import FIRST_FAULT, Outcome
 from trtyolo.parity.rules import Check, Limits
+from trtyolo.parity.top1 import Top1
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,9 @@ class Verdict:
     accuracy: Accuracy | None
     stock_resized: bool = False
     """The stock export is static, and its network was resized to run at the candidate's sizes."""
+    is_classifier: bool = False
+    """Then each image has one object, its best class, and what speaks of boxes counts those."""
+    top1: Top1 | None = None
 
     def __bool__(self) -> bool:
         return self.passed
@@ -119,6 +123,13 @@ def figure(name: str, value: float, signed: bool = False) -> str:
     return f"{round(value, 3) + 0.0:{sign}.3f}" if name.startswith("score") else f"{round(value, 4) + 0.0:{sign}.2%}"
 
 
+def _points(change: float) -> str:
+    return f"{round(change, 2) + 0.0:+.2f}"
+
+
+_FOR_BOXES = {"finished on host", "stock boxes", "with no match", "crossed threshold", "lost", "new"}
+
+
 def _cells(verdict: Verdict) -> dict[str, str]:
     objects = verdict.objects
     cells = {
@@ -138,15 +149,23 @@ def _cells(verdict: Verdict) -> dict[str, str]:
         "drifted": str(objects["drifted"]),
     }
     cells |= {name: figure(name, check.value, name.endswith("bias")) for name, check in verdict.checks.items()}
+    if verdict.is_classifier:
+        cells = {name: cell for name, cell in cells.items() if name not in _FOR_BOXES}
+    if top1 := verdict.top1:
+        cells |= {
+            "stock top-1": f"{top1.stock_accuracy:.2f}",
+            "top-1": f"{top1.accuracy:.2f}",
+            "top-1 change": _points(top1.change),
+            "95% interval": " to ".join(map(_points, top1.interval)),
+        }
     if accuracy := verdict.accuracy:
-        low, high = (f"{round(end, 2) + 0.0:+.2f}" for end in accuracy.interval)
         curve = accuracy.curve
         cells |= {
             "mAP above conf": f"{accuracy.conf:g}",
             "stock mAP50-95": f"{accuracy.stock_map:.2f}",
             "mAP50-95": f"{accuracy.map:.2f}",
-            "mAP change": f"{round(accuracy.change, 2) + 0.0:+.2f}",
-            "95% interval": f"{low} to {high}",
+            "mAP change": _points(accuracy.change),
+            "95% interval": " to ".join(map(_points, accuracy.interval)),
             "best F1": f"{curve.f1[curve.best]:.3f} at {curve.conf[curve.best]:.2f}",
         }
     return cells | {"verdict": "PASS" if verdict else "FAIL"}

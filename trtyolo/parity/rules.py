@@ -37,7 +37,7 @@ class Limits:
     box_bias: float = _limit("The median growth or shift of a box, either way, as a share of its size.")
     mask_drift: float = _limit("The median of 1 - IoU between paired masks.")
     keypoint_drift: float = _limit("The median movement of keypoints, as a share of the box's longer side.")
-    map_drop: float = _limit("With labels: the fall of mAP50-95, in points.")
+    map_drop: float = _limit("With labels: the fall of mAP50-95, or of a classifier's top-1 accuracy, in points.")
     min_images: int = _limit("The fewest images with a compared box that make a verdict.", int)
     min_boxes: int = _limit("The fewest compared boxes that make a verdict.", int)
 
@@ -142,7 +142,7 @@ def broken_classes(comparisons: Sequence[Comparison], limits: Limits) -> list[in
     ]
 
 
-def too_little(comparisons: Sequence[Comparison], limits: Limits) -> str | None:
+def too_little(comparisons: Sequence[Comparison], limits: Limits, is_classifier: bool = False) -> str | None:
     """Why the run proves nothing, if so. A frame finished on the host says nothing about the graph."""
     on_graph = [one for one in comparisons if not one.found.host_finished]
     if 2 * len(on_graph) < len(comparisons):
@@ -152,6 +152,13 @@ def too_little(comparisons: Sequence[Comparison], limits: Limits) -> str | None:
         )
     pairs = [one.pairs for one in on_graph]
     stock, found = sum(len(one.stock) for one in on_graph), sum(len(one.found) for one in on_graph)
+    if is_classifier:
+        least = max(limits.min_boxes, limits.min_images, 1)
+        return (
+            None
+            if stock >= least
+            else f"Only {stock} answers were compared, and a verdict needs {least}. Give more images."
+        )
     if stock and 2 * sum(pairs) < stock:
         return f"Only {sum(pairs)} of the stock model's {stock} boxes have a match among the candidate's {found}."
     if sum(pairs) < max(limits.min_boxes, 1) or np.count_nonzero(pairs) < limits.min_images:

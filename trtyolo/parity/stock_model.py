@@ -18,9 +18,9 @@ import onnx
 from trtyolo.core.letterbox import USUAL_SIZE, Letterbox, apply_all
 from trtyolo.core.types import Array, Size
 from trtyolo.detections import Detections
-from trtyolo.errors import TrtyoloError
+from trtyolo.errors import TrtyoloError, UnsettledInputError
 from trtyolo.families.export import Export, read_export
-from trtyolo.families.read_input import ImageInput, UnsettledInputError, as_given
+from trtyolo.families.read_input import ImageInput, as_given
 from trtyolo.families.trace import SELECTING
 from trtyolo.golden.decode import decode_image
 from trtyolo.golden.layout import Hints, split_output
@@ -30,7 +30,7 @@ from trtyolo.model.onnx_file import class_names, exported_size, has_nms_inside, 
 from trtyolo.model.options import Precision, StockOptions
 from trtyolo.model.preprocess import Preprocess
 from trtyolo.model.thresholds import MAX_DET, Thresholds
-from trtyolo.parity.resized_export import ResizedExport, decode_export
+from trtyolo.parity.resized_export import ResizedExport, decode_classes, decode_export
 from trtyolo.precision.network import Simulation
 
 Decoder: TypeAlias = Callable[[Thresholds], Detections]
@@ -52,7 +52,7 @@ class StockModel:
         self.size_hw: Size = self.fixed_hw or (stock.size_hw if stock else exported_size(facts) or USUAL_SIZE)
         self._export = cache(partial(read_export, model, label, options))
         self._resized = cache(self._resize)
-        export = self._read(stock)
+        export = self._read(stock, not operators >= {"GridSample", "TopK"} and facts.get("task") != "classify")
         # Metadata may tell of a task whose outputs have since been cut off.
         shape, task = (
             (export.head.keypoint_shape, export.head.task) if export else (keypoint_shape(facts), facts.get("task"))
@@ -60,6 +60,8 @@ class StockModel:
         self.options = replace(
             options, keypoint_shape=options.keypoint_shape or shape, rotated=options.rotated or task == "obb"
         )
+        self.is_classifier: bool = task == "classify" or bool(stock and stock.is_classifier and not export)
+        self._has_queries: bool = export.has_queries if export else stock._has_queries if stock else False
         self.preprocess: Preprocess = export.preprocess if export else as_given(Preprocess(), options)
         if stock and self._entry.dtype != np.uint8:
             self.preprocess = stock.preprocess
@@ -79,21 +81,30 @@ class StockModel:
         self.session = Simulation(model, label, simulate)
         blank = np.full((*self.size_hw, 3), self.preprocess.pad, np.uint8)
         outputs = self._chosen(self._outputs([blank], [self.preprocess.fit(self.size_hw, self.size_hw)]))
+        if self.is_classifier:
+            if [array.ndim for array in outputs.values()] != [2]:
+                raise TrtyoloError(f"{label} does not give one row of scores an image, as a classifier does.")
+            return
         final = _final_rows(outputs)
         self.nms_inside = "NonMaxSuppression" in operators or has_nms_inside(facts) or final is not None
         self.max_det = MAX_DET if final is None else min(final.shape[1], MAX_DET)
         arrays, hints = self._gather(outputs, self.size_hw)
         with self._explained():
             given = split_output(arrays, hints)
+        if self._has_queries:
+            self.max_det = min(given.boxes.shape[1], MAX_DET)
         if not self.names and given.layout != "final":  # That one does not show how many classes there are.
             self.names = tuple(map(str, range(given.scores.shape[2])))
 
-    def _read(self, stock: "StockModel | None") -> Export | None:
-        """None for a model that conversion refuses, such as one quantized for ONNX Runtime. Its shapes may still do."""
+    def _read(self, stock: "StockModel | None", by_shapes: bool) -> Export | None:
+        """None for a model that conversion refuses, such as one quantized for ONNX Runtime. Its shapes may still do.
+
+        Not so with a classifier or a DETR, whose shapes do not show how it is fed.
+        """
         try:
             return self._export(self.size_hw)
         except TrtyoloError as error:
-            if isinstance(error, UnsettledInputError) and not stock:
+            if (isinstance(error, UnsettledInputError) or not by_shapes) and not stock:
                 raise
             return None
 
@@ -107,6 +118,9 @@ class StockModel:
         if self.is_resized(size_hw, canvases):
             return list(map(self._resized(size_hw, canvases).run, frames, letterboxes))
         outputs, size_hw = self._outputs(frames, letterboxes), letterboxes[0].input_hw
+        if self.is_classifier:
+            (scores,) = self._chosen(outputs).values()
+            return [partial(decode_classes, row, box.image_hw) for row, box in zip(scores, letterboxes, strict=False)]
         if self._by_shapes:
             arrays, hints = self._gather(self._chosen(outputs), size_hw)
             return [
@@ -148,6 +162,8 @@ class StockModel:
         hints = Hints(
             size_hw, None, None, _REG_MAX, None, None, self.options.keypoint_shape, bool(self.options.rotated)
         )
+        if self._has_queries and len(outputs) == 1:
+            return list(outputs.values()), hints._replace(layout="rtdetr")
         if (rows := _final_rows(outputs)) is not None:
             return [rows], hints._replace(layout="final", keypoint_shape=None, rotated=False)
         floats = [array for array in outputs.values() if array.dtype.kind == "f"]
@@ -188,6 +204,8 @@ class StockModel:
 def _has_a_stock_form(export: Export) -> bool:
     """Whether it ends as Ultralytics' and YOLOv5's exports do: in one table of centres and sizes, or in final rows."""
     table, head = export.layout.table, export.head
+    if not export.layout.levels:  # RT-DETR and classifiers are read only in such a form.
+        return True
     outputs = [tensor for tensor in export.trace.outputs if len(tensor.shape or ()) != 5]  # Not YOLOv5's raw grids.
     if table is None or len(outputs) != 1 or len(outputs[0].shape or ()) != 3:
         return False

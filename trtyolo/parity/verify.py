@@ -29,6 +29,7 @@ from trtyolo.parity.report import render_report
 from trtyolo.parity.result import Parity
 from trtyolo.parity.rules import limits_for
 from trtyolo.parity.stock_model import Decoder, StockModel
+from trtyolo.parity.top1 import read_class_folders
 
 _RESULT = json_report("a result of verify", "passed", "stock")
 _REPORT = marked("a report of verify", rb"<title>(PASS|FAIL): parity with ")
@@ -54,7 +55,8 @@ def verify(
     Args:
         candidates: converted ONNX models, engines, or other tools' ONNX models.
         images: a folder, a glob, a video, a list file or a dataset YAML; or any iterable of paths and arrays.
-        labels: a COCO JSON file, a folder of YOLO text files, or a dataset YAML. Adds mAP.
+        labels: a COCO JSON file, a folder of YOLO text files, or a dataset YAML. Adds mAP. For a classifier, the
+            folder that holds the images in a folder for each class, which adds top-1 accuracy.
         json, report: where to write the result as JSON, and as a page of HTML.
         conf, iou: by default 0.25 and 0.7, or what a candidate has baked in.
         device: the GPU for engines. ONNX models run on the CPU.
@@ -69,8 +71,6 @@ def verify(
     limits = options
     limits_for(["fp32"], limits)
     choose_device(device)
-    if labels is not None:
-        require_evaluator()
     pictures = _pictures(images)
     files = [Path(one) for one in pictures if isinstance(one, PATH_TYPES)] if isinstance(pictures, list) else []
     total = len(pictures) if isinstance(pictures, list) else 0
@@ -78,7 +78,12 @@ def verify(
         raise TrtyoloError("Labels are found by an image's file name, and arrays have none. Give the images as files.")
 
     reference = _open_stock(stock, stock_options)
-    truths = [] if labels is None else read_labels(labels, files, reference.names, reference.options.keypoint_shape)
+    truths, classes = list[Truth](), None
+    if labels is not None and reference.is_classifier:
+        classes = read_class_folders(labels, files, reference.names)
+    elif labels is not None:
+        require_evaluator()
+        truths = read_labels(labels, files, reference.names, reference.options.keypoint_shape)
     named = [one for one in (images if isinstance(images, list | tuple) else [images]) if isinstance(one, PATH_TYPES)]
     inputs = chain(
         *map(model_files, [stock, *paths]), named, files, {truth.source for truth in truths}, filter(None, [labels])
@@ -102,7 +107,9 @@ def verify(
         progress("Judging", done, len(evaluations))
         if truths and (key := (evaluation.candidate.sizes, evaluation.ranking)) not in stock_aps:
             stock_aps[key] = mean_ap(evaluation.stock_ranked, truths)
-        result.verdicts.append(evaluation.verdict(truths, stock_aps[key] if truths else None, order.failures()))
+        result.verdicts.append(
+            evaluation.verdict(truths, stock_aps[key] if truths else None, order.failures(), classes)
+        )
     progress("Judging", len(evaluations), len(evaluations))
 
     written = {}

@@ -9,7 +9,8 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from trtyolo.errors import TrtyoloError
-from trtyolo.surgery.graph import Node, constant, producer, rewritten, set_constant
+from trtyolo.precision.transformer import keep_fragile_steps_wide
+from trtyolo.surgery.graph import Node, constant, has_deformable_attention, producer, rewritten, set_constant
 from trtyolo.surgery.image_input import require_input_cast
 
 _LARGEST = float(np.finfo(np.float16).max)
@@ -22,6 +23,8 @@ def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
     entry = require_input_cast(graph)
     entry.attrs["to"] = onnx.TensorProto.FLOAT16
     half = {entry.outputs[0].name}
+    if has_deformable_attention(graph):
+        keep_fragile_steps_wide(graph, half)
     for node in graph.nodes:
         if node.op not in {"Cast", "Shape"} and any(tensor.name in half for tensor in node.inputs):
             _narrow_constants(node)

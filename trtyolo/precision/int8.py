@@ -73,6 +73,11 @@ class _Calibrator:
             if len(found) == _CHECKED_IMAGES:
                 self.progress(phase, len(pictures), len(pictures))
                 break
+        if not found and self.description.is_classifier:
+            raise TrtyoloError(
+                f"The float model gives no class more than {self._conf} in any calibration image ({len(pictures)} "
+                "given), so they cannot show what INT8 must preserve. Calibrate on images like those that it will see."
+            )
         if not found:
             raise TrtyoloError(
                 f"The float model finds nothing in any calibration image ({len(pictures)} given), so they cannot show "
@@ -90,8 +95,9 @@ class _Calibrator:
             same = (iou(boxes.xyxy[:, None], left.xyxy) > 0.5) & (left.scores.T[boxes.class_id] > self._conf / 2)
             count, lost = count + len(same), lost + int((~same.any(axis=1)).sum())
         if lost > _MOST_LOST * count:
+            what = "answers" if self.description.is_classifier else "detections"
             raise TrtyoloError(
-                f"In INT8 the model loses {lost} of its {count} detections on the calibration images, so nothing was "
+                f"In INT8 the model loses {lost} of its {count} {what} on the calibration images, so nothing was "
                 "written. Calibrate on more images, leave more layers out with --keep-float, or use --precision fp16."
             )
 

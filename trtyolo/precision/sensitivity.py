@@ -17,7 +17,7 @@ from itertools import islice
 import numpy as np
 
 from trtyolo.core.types import Array
-from trtyolo.families import family_of
+from trtyolo.families import classifier, grid_family_of
 from trtyolo.model.head import Decoded, Head
 from trtyolo.precision.gradients import backpropagate
 from trtyolo.precision.layers import Layer, Site, quantizable, share_of_macs, sites_of
@@ -124,6 +124,8 @@ def random_seeds(outputs: Values, head: Head, random: np.random.Generator) -> tu
     The unit is one logit of a confident score. An anchor counts in proportion to its score, so that the thousands
     that see only background do not drown the few that see an object.
     """
+    if head.task == "classify":
+        return {"raw_scores": classifier.seeds(outputs["raw_scores"], random).astype(np.float32)}, 1.0
 
     def noise(*shape: int) -> Array:
         return random.standard_normal(shape, np.float32)
@@ -135,7 +137,7 @@ def random_seeds(outputs: Values, head: Head, random: np.random.Generator) -> tu
     boxes, scores = outputs["raw_boxes"][0], outputs["raw_scores"][0]  # [channels, A]
     decoded = isinstance(head.boxes, Decoded)
     classes = np.clip(scores, 1e-9, 1 - 1e-4) if decoded else _sigmoid(scores)
-    family = family_of(head)
+    family = grid_family_of(head)
     objectness = family.objectness(boxes)
     best = classes.max(axis=0) * objectness
     seeds = {

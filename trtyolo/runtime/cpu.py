@@ -13,15 +13,15 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from trtyolo.classification import Result
 from trtyolo.core.gpu import never_free
 from trtyolo.core.reporting import median, seconds
 from trtyolo.core.types import Array
-from trtyolo.detections import Detections
 from trtyolo.errors import TrtyoloError
 from trtyolo.media.dlpack import Pixels
 from trtyolo.model.description import Description
 from trtyolo.model.onnx_file import cpu_session
-from trtyolo.runtime.executor import Outcome, Settings, postprocess, unwrap
+from trtyolo.runtime.executor import Outcome, Settings, front_door, postprocessor, unwrap
 
 _MOST_SIDE_BY_SIDE = 1280 * 1280
 """Pixels. A small run leaves cores idle between layers, which a second fills. A large one would only double memory."""
@@ -57,7 +57,7 @@ class CpuSlot:
     def finish(self) -> list[Outcome]:
         return self.postprocess(self._results.result())
 
-    def run(self, frame: Pixels, settings: Settings) -> Detections:
+    def run(self, frame: Pixels, settings: Settings) -> Result:
         return unwrap(self.postprocess(self._infer(self.prepare([frame], [settings])))[0])
 
     def _work(self, feed: dict[str, Array], results: Future[dict[str, Array]]) -> None:
@@ -67,7 +67,7 @@ class CpuSlot:
             results.set_exception(error)
 
     def postprocess(self, results: dict[str, Array]) -> list[Outcome]:
-        description = self._description
+        description, postprocess = self._description, postprocessor(self._description)
         outcomes: list[Outcome] = []
         for index, (image_hw, thresholds) in enumerate(self._images):
             letterbox = description.letterbox(image_hw)
@@ -98,7 +98,7 @@ class CpuExecutor:
 
     def borrow(self, array: Any, gpu: int) -> NoReturn:
         raise TrtyoloError(
-            f"The image is on cuda:{gpu}, but this Detector runs on the CPU. "
+            f"The image is on cuda:{gpu}, but this {front_door(self.description)} runs on the CPU. "
             f'Make it with device="cuda:{gpu}", or copy the image to the host first.'
         )
 

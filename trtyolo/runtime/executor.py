@@ -2,12 +2,13 @@
 `Detections`, with what the graph could not prove finished on the host.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
+from trtyolo.classification import Classification, Result
 from trtyolo.core.letterbox import Letterbox
 from trtyolo.core.types import Array
 from trtyolo.detections import Detections
@@ -22,7 +23,8 @@ from trtyolo.model.description import TASK_OUTPUTS, Description
 from trtyolo.model.head import Head
 from trtyolo.model.thresholds import Thresholds
 
-Outcome: TypeAlias = Detections | Exception
+Found = TypeVar("Found", bound=Result)
+Outcome: TypeAlias = Result | Exception
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Settings:
                     "This engine has NMS inside, with conf, iou and agnostic baked in. Leave out iou and agnostic, and "
                     f"keep conf at {baked.conf} or more. To set them freely, export to ONNX and use `trtyolo build`."
                 )
+            return Settings(thresholds, {})
+        if description.is_classifier:
             return Settings(thresholds, {})
         if baked:
             if not thresholds.multi_label and replace(thresholds, max_det=baked.max_det) != baked:
@@ -71,7 +75,7 @@ class Slot(Protocol):
     def finish(self) -> Sequence[Outcome]:
         """Wait for the batch that was started last. May be called again if it was interrupted."""
 
-    def run(self, frame: Pixels, settings: Settings) -> Detections:
+    def run(self, frame: Pixels, settings: Settings) -> Result:
         """`start` and `finish` for one frame."""
 
 
@@ -94,13 +98,36 @@ class Executor(Protocol):
         """Free everything. No other thread may be using it."""
 
 
-def unwrap(outcome: Outcome) -> Detections:
+def front_door(description: Description) -> str:
+    """What messages call the object that runs this model."""
+    return "Classifier" if description.is_classifier else "Detector"
+
+
+def unwrap(outcome: Outcome) -> Result:
     if isinstance(outcome, Exception):
         raise outcome
     return outcome
 
 
 _NO_EXTRAS = np.empty((0, 0), np.float32)
+
+
+def postprocessor(
+    description: Description,
+) -> Callable[[Description, Thresholds, Letterbox, Mapping[str, Array]], Result]:
+    """What turns one image's outputs into its result."""
+    if description.is_stock:
+        return postprocess_stock
+    return postprocess_classes if description.is_classifier else postprocess
+
+
+def postprocess_classes(
+    description: Description, thresholds: Thresholds, letterbox: Letterbox, outputs: Mapping[str, Array]
+) -> Classification:
+    scores = outputs["top_scores"].copy()
+    if not scores[0] > 0:  # One logit that is no number makes every score none.
+        raise TrtyoloError("The classifier's scores for this picture are not numbers. If it runs in FP16, use fp32.")
+    return Classification(scores, outputs["top_classes"].copy(), letterbox.image_hw, description.class_names)
 
 
 def postprocess(

@@ -9,22 +9,22 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import Any
 
-from trtyolo.detections import Detections
+from trtyolo.runtime.executor import Found
 
 _IDLE_SECONDS = 0.2
 _PATIENCE_SECONDS = 2.0
 """How long closing waits for the thread, which a callback can hold up, or a signal handler above a future's lock."""
 
 
-class DetectionFuture(Future[Detections]):
+class ResultFuture(Future[Found]):
     """A `concurrent.futures.Future` that can also be awaited. It is already running, so it cannot be cancelled."""
 
-    def __init__(self, wait: Callable[[], Detections]) -> None:
+    def __init__(self, wait: Callable[[], Found]) -> None:
         super().__init__()
         self._wait = wait
         self.set_running_or_notify_cancel()
 
-    def result(self, timeout: float | None = None) -> Detections:
+    def result(self, timeout: float | None = None) -> Found:
         if timeout is None:  # Sooner than being woken by the result thread, and safe inside a callback.
             self.settle()
         return super().result(timeout)
@@ -45,7 +45,7 @@ class DetectionFuture(Future[Detections]):
             else:
                 self.set_result(found)
 
-    def __await__(self) -> Generator[Any, None, Detections]:
+    def __await__(self) -> Generator[Any, None, Found]:
         import asyncio  # Whoever awaits has already paid for this import.
 
         return asyncio.wrap_future(self).__await__()
@@ -58,12 +58,12 @@ class ResultThread:
     """
 
     def __init__(self) -> None:
-        self._futures: deque[DetectionFuture] = deque()
+        self._futures: deque[ResultFuture[Any]] = deque()
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._closed = False
 
-    def deliver(self, future: DetectionFuture) -> DetectionFuture:
+    def deliver(self, future: ResultFuture[Found]) -> ResultFuture[Found]:
         with self._changed:
             self._futures.append(future)
             if self._thread is None:

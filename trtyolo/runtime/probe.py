@@ -26,11 +26,12 @@ from trtyolo.core.types import Array, Size
 from trtyolo.engine.files import Engine
 from trtyolo.engine.profiles import tuned_sizes
 from trtyolo.golden.boxes import Candidates
+from trtyolo.golden.classifier import softmax
 from trtyolo.golden.logits import decode_raw_head
 from trtyolo.golden.nms import candidates_above, for_head, survivors
 from trtyolo.media.generated import probe_images
 from trtyolo.model.description import Description
-from trtyolo.model.head import Decoded
+from trtyolo.model.head import Decoded, Queries
 from trtyolo.model.options import Precision
 from trtyolo.model.thresholds import Thresholds
 from trtyolo.precision.network import Simulation, Values
@@ -48,6 +49,8 @@ _SCORE_ERROR = 1e-3
 """Sigmoids differ between libraries, and small scores can change places."""
 _MOST_WRONG_BOXES = 0.1
 """A share. An overlap right at the threshold may fall either way."""
+_STEADY_QUERIES = 0.9
+"""A share."""
 _IMAGES, _TIMED_RUNS = 2, 20
 
 
@@ -65,6 +68,8 @@ class Probe:
     """The engine alone, at its smallest batch."""
     failure: str | None
     timed_hw: Size
+    rows: str = "boxes"
+    """What `boxes` counts: for a classifier, classes."""
 
     def __bool__(self) -> bool:
         return self.failure is None
@@ -76,7 +81,9 @@ class Probe:
                 "Try another --optimization-level, precision or TensorRT release. To keep the engine all the same, "
                 "give --no-probe (in Python, probe=False), and judge it on your own images with `trtyolo verify`."
             )
-        nms = f"{self.boxes} boxes equal the golden decoder's" if self.boxes else "no box was found to check NMS on"
+        nms = (
+            f"{self.boxes} {self.rows} equal the golden decoder's" if self.boxes else "no box was found to check NMS on"
+        )
         return (
             f"Probed: the raw head is within {self.error:.2%} of ONNX Runtime's (limit {self.limit:.0%}), and {nms}.\n"
             f"Measured: {self.milliseconds:.3f} ms for the engine alone at its smallest batch and "
@@ -97,6 +104,7 @@ class Reference:
     def __init__(self, model: onnx.ModelProto, description: Description, label: str) -> None:
         self.description, self.images = description, probe_images(description.size_hw, _IMAGES)
         network, precision = to_model(cut_network(model, description.size_hw)), description.precision
+        self._batch = network.graph.input[0].type.tensor_type.shape.dim[0].dim_value
         self.heads = self._run(Simulation(widened(network), label, round_fp16=False))
         noise = {name: np.zeros(2) for name in self.heads[0]}
         self.overflow = None
@@ -123,6 +131,11 @@ class Reference:
 
     def _errors(self, index: int, outputs: Mapping[str, Array]) -> dict[str, Array]:
         head = self.description.head
+        if self.description.is_classifier:  # Its classes are one channel, with a spread of at least one logit.
+            found, wanted = (one["raw_scores"][None] for one in (outputs, self.heads[index]))
+            return {"raw_scores": _errors(found, wanted, [], least_spread=1)}
+        if isinstance(head.boxes, Queries):
+            return _query_errors(outputs, self.heads[index])
         ends = np.cumsum([head.anchors_per_cell * h * w for h, w in head.grids(self.description.size_hw)])[:-1]
         whole = isinstance(head.boxes, Decoded)  # Its rows come in the export's own order.
         return {
@@ -133,7 +146,7 @@ class Reference:
     def settings(self, index: int) -> Settings:
         """A threshold low enough that any model has boxes to suppress, and high enough that the graph holds all."""
         description = self.description
-        if description.baked:
+        if not description.takes_thresholds:
             return Settings.choose(description)
         scores = decode_raw_head(self.heads[index], description.head, description.size_hw, 0).scores
         scores = scores.ravel() if description.head.selection == "top_pairs" else scores.max(axis=1)
@@ -141,7 +154,9 @@ class Reference:
         return Settings.choose(description, conf=float(best[-1]) if len(best) else 0.0, iou=0.5)
 
     def _run(self, simulation: Simulation) -> list[Values]:
-        results = (simulation.run({"images": self.description.images_input([image])}) for image in self.images)
+        results = (
+            simulation.run({"images": self.description.images_input([image], self._batch)}) for image in self.images
+        )
         return [{name: rows[0] for name, rows in outputs.items()} for outputs in results]
 
 
@@ -150,6 +165,7 @@ def probe_engine(engine: Engine, model: onnx.ModelProto, gpu: int, progress: Pro
     description = engine.description
     sizes = captured_sizes(description.batch)
     canvases = dict.fromkeys([description.sizes[0], description.sizes[-1], *tuned_sizes(description)])
+    compare, rows = (_compare_classes, "classes") if description.is_classifier else (_compare_boxes, "boxes")
     progress("Probing", 0, len(canvases) * len(sizes))
     deviations, boxes, overflow, steps = [], {}, None, count(1)
     with closing(CudaExecutor(engine, gpu, slots=1)) as executor, executor.context:
@@ -165,7 +181,7 @@ def probe_engine(engine: Engine, model: onnx.ModelProto, gpu: int, progress: Pro
                     for row in {0, 1 % size, size - 1}:
                         outputs, index = slot.outputs()[row], order[row]
                         deviations.append((reference.worst(index, outputs), where))
-                        boxes[where, index, row] = _compare_boxes(outputs, on_canvas, settings[index].thresholds)
+                        boxes[where, index, row] = compare(outputs, on_canvas, settings[index].thresholds)
                 progress("Probing", next(steps), len(canvases) * len(sizes))
         lone = reference.images[:1] * sizes[0]
         taken = executor.time_stages(lone, settings[0], _TIMED_RUNS)["engine"]
@@ -179,12 +195,12 @@ def probe_engine(engine: Engine, model: onnx.ModelProto, gpu: int, progress: Pro
         failure = f"at {where}, {what} {amount}, and rounding explains at most {limit:.0%}."
     for (where, _, _), (wrong, expected) in boxes.items():
         if not failure and wrong:
-            failure = f"at {where}, of {expected} boxes, {wrong} are not those that its own raw head gives."
+            failure = f"at {where}, of {expected} {rows}, {wrong} are not those that its own raw head gives."
     compared = sum(expected for _, expected in boxes.values())
-    return Probe(f"{executor.name} {executor.version}", error, limit, compared, 1000 * taken, failure, canvas)
+    return Probe(f"{executor.name} {executor.version}", error, limit, compared, 1000 * taken, failure, canvas, rows)
 
 
-def _errors(found: Array, wanted: Array, ends: list[int]) -> Array:
+def _errors(found: Array, wanted: Array, ends: list[int], least_spread: float = 1e-12) -> Array:
     """[channels, ...] arrays, cut into strides at `ends`."""
     found, wanted = (one.reshape(len(one), -1).astype(np.float64) for one in (found, wanted))
     if not np.isfinite(found).all():
@@ -192,10 +208,31 @@ def _errors(found: Array, wanted: Array, ends: list[int]) -> Array:
     errors = []
     for ours, theirs in zip(np.split(found, ends, axis=1), np.split(wanted, ends, axis=1), strict=True):
         # A stride with one cell has no spread, and a type's own resolution goes with the size of its values.
-        spread = theirs.var(axis=1).mean() + np.mean(theirs**2) / 1e4 + 1e-12
+        spread = theirs.var(axis=1).mean() + np.mean(theirs**2) / 1e4 + least_spread
         difference = ours - theirs
         errors.append([np.mean(difference**2) / spread, np.mean(difference.mean(axis=1) ** 2) / spread])
     return np.sqrt(np.max(errors, axis=0))
+
+
+def _query_errors(outputs: Mapping[str, Array], head: Values) -> dict[str, Array]:
+    """Rounding reorders queries and swaps the last few for others. So each meets its nearest, and the worst sit out."""
+    found = {name: outputs[name].astype(np.float32) for name in head}
+    if not all(np.isfinite(one).all() for one in found.values()):
+        return {name: np.full(2, np.inf) for name in head}
+    units = {name: one.std() * len(one) ** 0.5 + 1e-12 for name, one in head.items()}
+    ours, theirs = (np.vstack([side[name] / units[name] for name in head]).T for side in (found, head))
+    distance = np.array([np.square(ours - query).sum(axis=1) for query in theirs])
+    kept = np.argsort(distance.min(axis=1))[: round(_STEADY_QUERIES * len(distance))]
+    nearest = distance[kept].argmin(axis=1)
+    return {name: _errors(found[name][:, nearest], wanted[:, kept], []) for name, wanted in head.items()}
+
+
+def _compare_classes(outputs: Mapping[str, Array], description: Description, _: Thresholds) -> tuple[int, int]:
+    """How many of the graph's classes are wrong, and how many it gives."""
+    scores, classes = softmax(outputs["raw_scores"]), outputs["top_classes"]
+    wanted = [np.sort(scores)[::-1][: description.top_k], scores[classes % len(scores)]]
+    right = np.isclose(outputs["top_scores"], wanted, rtol=0.01, atol=1e-6).all(axis=0)
+    return int((~right | (classes != classes % len(scores))).sum()), len(classes)
 
 
 def _compare_boxes(outputs: Mapping[str, Array], description: Description, thresholds: Thresholds) -> tuple[int, int]:

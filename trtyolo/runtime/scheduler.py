@@ -10,21 +10,20 @@ import os
 import threading
 from collections.abc import Callable
 from threading import get_ident
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
 
 from trtyolo.core.gpu import never_free
 from trtyolo.core.types import PATH_TYPES, Size
-from trtyolo.detections import Detections
 from trtyolo.errors import TrtyoloError
 from trtyolo.media.dlpack import DeviceFrame, Pixels, gpu_of
 from trtyolo.media.images import load_image
 from trtyolo.model.thresholds import Thresholds
-from trtyolo.runtime.executor import Executor, Outcome, Settings, Slot, unwrap
+from trtyolo.runtime.executor import Executor, Found, Outcome, Settings, Slot, front_door, unwrap
 from trtyolo.urls import is_url
 
-CLOSED = "This Detector is closed. Make a new one."
+_CLOSED = "This {} is closed. Make a new one."
 
 _process = os.getpid()
 """Kept here, since asking is a system call for every frame."""
@@ -45,7 +44,7 @@ class Request:
 
 _FINISHED = Request(None, Settings(Thresholds(), {}))
 """Holds the lane of a plain call, whose result goes straight to its caller."""
-_FINISHED.outcome = TrtyoloError(CLOSED)
+_FINISHED.outcome = TrtyoloError("It is finished.")
 
 
 class _Lane:
@@ -59,13 +58,14 @@ class _Lane:
         self.batch: list[Request] = []
 
 
-class Scheduler:
+class Scheduler(Generic[Found]):
     def __init__(self, executor: Executor) -> None:
         self._executor, self._max_batch = executor, executor.description.batch.largest
         self._letterbox = executor.description.letterbox if len(executor.description.sizes) > 1 else None
         self.in_flight = len(executor.slots) * self._max_batch
         self.capacity = self.in_flight + self._max_batch
         """The frames that keep every slot busy and the next batch full."""
+        self._name = front_door(executor.description)
         self.closed, self._process = False, _process
         self._lanes = [_Lane(slot) for slot in executor.slots]
         self._starts = itertools.count(1)
@@ -90,7 +90,7 @@ class Scheduler:
         finally:
             self._inside.remove(thread)
 
-    def run(self, picture: Any, settings: Settings) -> Detections:
+    def run(self, picture: Any, settings: Settings) -> Found:
         """With a slot free and nothing queued, which is the usual case, the frame needs no request."""
         self.require_open()
         frame, thread, lane = self.pixels(picture), self._caller(), None
@@ -100,7 +100,7 @@ class Scheduler:
                 if lane := self._claim_free(_FINISHED):
                     lane.owner = thread
             if lane:
-                return lane.slot.run(frame, settings)
+                return lane.slot.run(frame, settings)  # type: ignore[return-value]
         finally:
             try:
                 if lane:
@@ -142,8 +142,8 @@ class Scheduler:
             self._queue.append(request)
         return request
 
-    def result(self, request: Request) -> Detections:
-        return unwrap(request.outcome if request.outcome is not None else self._wait(request))
+    def result(self, request: Request) -> Found:
+        return unwrap(request.outcome if request.outcome is not None else self._wait(request))  # type: ignore[return-value]
 
     def close(self) -> None:
         """Finish every frame that was added, then free the executor."""
@@ -167,13 +167,14 @@ class Scheduler:
     def require_open(self) -> None:
         if self.closed or self._process != _process:
             self._refuse_if_forked()
-            raise TrtyoloError(CLOSED)
+            raise TrtyoloError(_CLOSED.format(self._name))
 
     def _refuse_if_forked(self) -> None:
         if self.forked():
             raise TrtyoloError(
-                "This Detector was made before the process forked, and its threads and device did not come along.\n"
-                'Make each Detector in its worker, and start workers with multiprocessing\'s "spawn" method.'
+                f"This {self._name} was made before the process forked, and its threads and device did not come "
+                "along.\n"
+                f'Make each {self._name} in its worker, and start workers with multiprocessing\'s "spawn" method.'
             )
 
     def _wait(self, request: Request) -> Outcome:
@@ -205,7 +206,7 @@ class Scheduler:
 
     def _caller(self) -> int:
         if (thread := get_ident()) in self._inside:
-            raise TrtyoloError("A signal handler interrupted a call of this Detector, so it may only close it.")
+            raise TrtyoloError(f"A signal handler interrupted a call of this {self._name}, so it may only close it.")
         return thread
 
     # The claims are made under the lock. Each gives a lane that has a batch and no owner.
@@ -224,7 +225,7 @@ class Scheduler:
         if request is not None and request.outcome is not None:
             return None
         if request is not None and not self._lanes:  # It was added as another thread closed.
-            request.outcome = TrtyoloError(CLOSED)
+            request.outcome = TrtyoloError(_CLOSED.format(self._name))
             return None
         oldest = None
         for lane in self._lanes:

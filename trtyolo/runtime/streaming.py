@@ -18,14 +18,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trtyolo.detections import Detections
 from trtyolo.errors import Disconnected, TrtyoloError
 from trtyolo.media.cameras import Cameras
 from trtyolo.media.frames import Frame, Read, read_frames
 from trtyolo.media.yuv import Nvdec
-from trtyolo.runtime.executor import Settings
+from trtyolo.runtime.executor import Found, Settings
 from trtyolo.runtime.scheduler import Request, Scheduler
-from trtyolo.runtime.tracking import Tracking
 
 _PATIENCE_SECONDS = 2.0
 """How long stopping waits for sources that are blocked. A thread then ends when its source returns."""
@@ -51,7 +49,7 @@ _Entry = _Item | TrtyoloError | _Fatal
 class Reader:
     def __init__(
         self,
-        scheduler: Scheduler,
+        scheduler: Scheduler[Any],
         source: Any,
         settings: Settings,
         live: bool | None,
@@ -175,18 +173,18 @@ def _supersedes(new: object, old: object) -> bool:
     )
 
 
-class Stream(Iterator[Detections]):
-    """An iterator of `Detections`. It stops reading when it ends, raises, is closed or is no longer referred to."""
+class Stream(Iterator[Found]):
+    """An iterator of results. It stops reading when it ends, raises, is closed or is no longer referred to."""
 
     def __init__(
         self,
         reader: Reader,
         on_error: Callable[[TrtyoloError], object] | None,
-        tracking: Tracking | None,
+        label: Callable[[Frame, Found], None] | None,
         owner: object,
     ) -> None:
-        """`owner` is kept alive, since it closes the scheduler when it is collected."""
-        self._reader, self._on_error, self._tracking, self._owner = reader, on_error, tracking, owner
+        """`label` adds to each result. `owner` is kept alive, since it closes the scheduler when it is collected."""
+        self._reader, self._on_error, self._label, self._owner = reader, on_error, label, owner
         self._finalizer = weakref.finalize(self, reader.stop)
 
     @property
@@ -194,12 +192,12 @@ class Stream(Iterator[Detections]):
         """How many stale frames of live sources have been passed over so far."""
         return self._reader.dropped
 
-    def __next__(self) -> Detections:
+    def __next__(self) -> Found:
         if (pair := self._advance()) is None:
             raise StopIteration
         return pair[1]
 
-    def with_frames(self) -> Iterator[tuple[Frame, Detections]]:
+    def with_frames(self) -> Iterator[tuple[Frame, Found]]:
         """Each result with its frame. Iterate over this in place of the stream itself."""
         if not self._reader.keep_images and self._reader.started:
             raise TrtyoloError("This stream has started without keeping its frames. Call with_frames() first.")
@@ -209,13 +207,13 @@ class Stream(Iterator[Detections]):
     def close(self) -> None:
         self._finalizer()
 
-    def __enter__(self) -> "Stream":
+    def __enter__(self) -> "Stream[Found]":
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _advance(self) -> tuple[Frame, Detections] | None:
+    def _advance(self) -> tuple[Frame, Found] | None:
         try:
             while self._finalizer.alive:
                 self._reader.scheduler.require_open()
@@ -232,7 +230,7 @@ class Stream(Iterator[Detections]):
             self.close()
             raise
 
-    def _settle(self, item: _Item | TrtyoloError) -> tuple[Frame, Detections] | None:
+    def _settle(self, item: _Item | TrtyoloError) -> tuple[Frame, Found] | None:
         if isinstance(item, TrtyoloError):  # Not raised to be caught: a traceback would hold on to frames.
             self._report(item)
             return None
@@ -242,8 +240,8 @@ class Stream(Iterator[Detections]):
         except TrtyoloError as error:
             self._report(error)
             return None
-        if self._tracking:
-            self._tracking.label(item.frame, found)
+        if self._label:
+            self._label(item.frame, found)
         return item.frame, found
 
     def _report(self, error: TrtyoloError) -> None:

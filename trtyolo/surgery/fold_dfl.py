@@ -10,7 +10,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from trtyolo.model.head import Angle, Decoded, Keypoints
+from trtyolo.model.head import Angle, Decoded, Keypoints, Queries
 from trtyolo.surgery.ops import Ops, Value
 from trtyolo.surgery.select import columns
 from trtyolo.surgery.state import Candidates, Places, Surgery
@@ -53,6 +53,9 @@ def _places(job: Surgery, anchor: Value) -> Places:
     Not shared with the golden decoder, which would then repeat any mistake made here.
     """
     ops, head = job.ops, job.description.head
+    if isinstance(head.boxes, Queries):
+        whole = (0, 0), (1,), job.description.size_hw[::-1]
+        return Places(*(ops.constant(np.array([[values]], np.float32)) for values in whole))
     blocks = [
         (stride, *prior)
         for level, stride in enumerate(head.strides)

@@ -175,6 +175,11 @@ def widen(graph: onnx.GraphProto) -> None:
             tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name))
 
 
+def has_deformable_attention(graph: Graph) -> bool:
+    """RT-DETR's decoder samples its features at places that it predicts."""
+    return any(node.op == "GridSample" for node in graph.nodes)
+
+
 def is_dfl(convolution: Node) -> bool:
     """Exports write the expectation as a convolution with one output, straight after a softmax."""
     shape, tensor = convolution.inputs[1].shape, convolution.inputs[0]

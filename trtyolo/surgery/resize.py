@@ -19,9 +19,11 @@ import onnx_graphsurgeon as gs
 
 from trtyolo.core.types import Size
 from trtyolo.errors import TrtyoloError
-from trtyolo.model.head import Decoded
+from trtyolo.model.head import Decoded, Queries
 from trtyolo.model.options import Batch
-from trtyolo.surgery.graph import Graph, Node, Tensor, UnknownGraph, constant, infer, is_static, set_constant
+from trtyolo.surgery.cut import set_opset
+from trtyolo.surgery.graph import Graph, Node, Tensor, UnknownGraph, constant, infer, is_static, set_constant, subgraph
+from trtyolo.surgery.open_batch import open_batch
 from trtyolo.surgery.ops import Ops, Value
 from trtyolo.surgery.state import Surgery
 
@@ -52,6 +54,11 @@ def resize(job: Surgery) -> None:
     step, same_size = wanted.head.step, wanted.sizes == (tuple(exported_hw),)
     if same_size and wanted.batch == Batch.fixed(batch):
         return
+    if isinstance(wanted.head.boxes, Queries) and not (job.smaller and same_size):
+        raise TrtyoloError(
+            f"Cannot change the batch or size of {job.label}: RT-DETR's decoder is tied to those of a static export. "
+            f"Give --batch {batch} --size {exported_hw[0]}x{exported_hw[1]}, or export it with dynamic=True."
+        )
     if not same_size and any(side % step for side in wanted.size_hw):
         nearest = "x".join(str(max(round(side / step), 1) * step) for side in wanted.size_hw)
         raise TrtyoloError(
@@ -59,10 +66,13 @@ def resize(job: Surgery) -> None:
             + f"but this model's sides must be multiples of {step}. Try {nearest}."
         )
     try:
-        kept = isinstance(wanted.head.boxes, Decoded)
+        if job.smaller:
+            set_opset(smaller := Surgery(subgraph(job.smaller, job.ends), wanted, job.family, label=job.label))
+            return open_batch(job.graph, smaller.graph)
+        kept, pooled = isinstance(wanted.head.boxes, Decoded), wanted.is_classifier
         if kept and not same_size:
             raise UnknownGraph("its own decoding is kept, and holds the grids of one size")
-        reshapes = _free_reshapes(job.graph, (1, 1) if kept else (_HEIGHT, _WIDTH))
+        reshapes = _free_reshapes(job.graph, (1, 1) if kept or (same_size and pooled) else (_HEIGHT, _WIDTH), pooled)
         if any(axis.at(size_hw) % 1 for size_hw in wanted.sizes for axis in chain(*reshapes.values())):
             raise UnknownGraph("its attention cannot divide that grid into areas")
         _set_size(job.graph, reshapes, wanted.size_hw)
@@ -74,8 +84,20 @@ def resize(job: Surgery) -> None:
         job.open_hw = _open_size(job.graph, reshapes)
 
 
-def _free_reshapes(graph: Graph, primes_hw: Size) -> dict[str, list[_Axis]]:
-    """For each Reshape of a normalized graph, by its output, what the axes after the batch stand for."""
+def takes_any_batch(graph: Graph) -> bool:
+    """Whether `resize` can free the batch of a classifier that is cut at its logits. The graph is spoiled."""
+    try:
+        _free_reshapes(graph, (1, 1), pooled=True)
+    except UnknownGraph:
+        return False
+    return True
+
+
+def _free_reshapes(graph: Graph, primes_hw: Size, pooled: bool) -> dict[str, list[_Axis]]:
+    """For each Reshape of a normalized graph, by its output, what the axes after the batch stand for.
+
+    A `pooled` graph gives as many values at any size.
+    """
     before = {name: list(tensor.shape) for name, tensor in graph.tensors().items() if is_static(tensor)}
     image = graph.inputs[0]
     batch, _, height, width = image.shape
@@ -94,7 +116,7 @@ def _free_reshapes(graph: Graph, primes_hw: Size) -> dict[str, list[_Axis]]:
             reshapes[result] = [_Axis.of(*one, (height, width)) for one in zip(before[result], growth, strict=True)][1:]
         _follow(node, graph.opset)
     for tensor in graph.outputs:
-        grown = [_BATCH, 1, *primes_hw, 1, 1][: len(tensor.shape)]
+        grown = [_BATCH, 1, *(() if pooled else primes_hw), 1, 1][: len(tensor.shape)]
         if tensor.shape != np.multiply(before[tensor.name], grown).tolist():
             raise UnknownGraph("its head does not grow with its input")
     return reshapes

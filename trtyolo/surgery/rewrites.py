@@ -8,8 +8,10 @@ from trtyolo.surgery.efficient_nms import append_nms
 from trtyolo.surgery.fold_dfl import fold_dfl
 from trtyolo.surgery.image_input import replace_input
 from trtyolo.surgery.resize import resize
+from trtyolo.surgery.sampling_mode import unname_sampling_mode
 from trtyolo.surgery.select import flatten_head, select_top_k
 from trtyolo.surgery.state import Surgery
+from trtyolo.surgery.top_classes import append_top_classes
 
 Rewrite: TypeAlias = Callable[[Surgery], None]
 
@@ -38,6 +40,7 @@ def declare_shapes(job: Surgery) -> None:
 REWRITES: list[Rewrite] = [
     cut_head,
     set_opset,
+    unname_sampling_mode,
     resize,
     replace_input,
     flatten_head,
@@ -47,9 +50,11 @@ REWRITES: list[Rewrite] = [
     expose_raw_head,
     declare_shapes,
 ]
+CLASSIFIER_REWRITES: list[Rewrite] = [*REWRITES[: REWRITES.index(flatten_head)], append_top_classes, declare_shapes]
 
 
 def run_rewrites(job: Surgery, first: Rewrite = cut_head, last: Rewrite = declare_shapes) -> Surgery:
-    for rewrite in REWRITES[REWRITES.index(first) : REWRITES.index(last) + 1]:
+    rewrites = CLASSIFIER_REWRITES if job.description.is_classifier else REWRITES
+    for rewrite in rewrites[rewrites.index(first) : rewrites.index(last) + 1]:
         rewrite(job)
     return job

@@ -66,7 +66,7 @@ class Places(NamedTuple):
     stride: Value
     """[B, n, 1]"""
     prior: Value
-    """[B, n, 2]: the size of its anchor box."""
+    """[B, n, 2]: the size of its anchor box. A query's is the whole input."""
 
 
 class Decoding(Protocol):
@@ -91,13 +91,16 @@ class Surgery:
     graph: Graph
     description: Description
     """Of the model that is wanted."""
-    decoding: Decoding
+    family: Decoding | None
+    """None for a classifier, which has no boxes to decode."""
     ends: list[str] = field(default_factory=list)
     """The tensors at which the export is cut."""
     join: Callable[[Ops], Logits] | None = None
     """Makes the raw head of those tensors."""
     protos: str | None = None
     label: str = "the export"
+    smaller: Graph | None = None
+    """The same export read at a smaller batch, for `open_batch`."""
     open_hw: list[Tensor] | None = None
     """The input's height and width, in a graph that leaves them open."""
 
@@ -106,6 +109,11 @@ class Surgery:
     thresholds: GraphThresholds = field(init=False)
     selected: Selected = field(init=False)
     candidates: Candidates = field(init=False)
+
+    @property
+    def decoding(self) -> Decoding:
+        assert self.family
+        return self.family
 
     @cached_property
     def ops(self) -> Ops:

@@ -1,4 +1,4 @@
-"""Measures a `Detector` as its callers meet it: frames in host memory to boxes in their own pixels."""
+"""Measures a model as its callers meet it: pictures in host memory to boxes in their own pixels, or to classes."""
 
 import os
 import platform
@@ -16,6 +16,7 @@ from typing import Any
 import cv2
 import numpy as np
 
+from trtyolo.classifier import Classifier, open_model
 from trtyolo.core.gpu import choose_device, describe_device
 from trtyolo.core.reporting import Progress, seconds, silent
 from trtyolo.core.types import Array, PathLike
@@ -27,6 +28,8 @@ from trtyolo.media.images import load_image
 from trtyolo.model.fit_advice import fit_advice
 
 SIZES_WH = ((640, 480), (1920, 1080), (3840, 2160))
+CROP_SIZES_WH = ((96, 128), (640, 480), (1920, 1080))
+"""For a classifier, whose pictures are most often crops."""
 _PICTURES = 4
 """Several take turns, since one alone would stay in the CPU's cache as no camera's frame does."""
 _FEWEST_RUNS, _MOST_STAGE_RUNS = 3, 100
@@ -87,12 +90,12 @@ def bench(
             raise TrtyoloError(f"{name} is {value}. Give a number above 0.")
     pictures = sample_pictures(source)
     start = time.perf_counter()
-    with Detector(model, device, progress=progress, **options) as detect:
+    with open_model(model, device, progress=progress, **options) as detect:
         load = time.perf_counter() - start
         first = seconds(partial(detect, pictures[0]))
         batches = sorted({1, detect.description.batch.largest})
         cases: list[Case] = []
-        for size in SIZES_WH:
+        for size in CROP_SIZES_WH if detect.description.is_classifier else SIZES_WH:
             frames = [cv2.resize(picture, size) for picture in pictures]
             for batch in batches:
                 progress("Measuring", len(cases), len(SIZES_WH) * len(batches))
@@ -138,7 +141,7 @@ def turns(duration: float) -> Iterator[int]:
         count += 1
 
 
-def throughput(detect: Detector, frames: Sequence[Array], duration: float) -> float:
+def throughput(detect: Detector | Classifier, frames: Sequence[Array], duration: float) -> float:
     """Frames a second through `stream`."""
     batch, supply = detect.description.batch.largest, cycle(frames)
     feed = (frame for _ in turns(duration) for frame in islice(supply, batch))
@@ -146,13 +149,13 @@ def throughput(detect: Detector, frames: Sequence[Array], duration: float) -> fl
     return sum(1 for _ in detect.stream(feed, reuses_buffers=False)) / (time.perf_counter() - start)
 
 
-def _case(detect: Detector, frames: Sequence[Array], batch: int, duration: float, fps: float) -> Case:
+def _case(detect: Detector | Classifier, frames: Sequence[Array], batch: int, duration: float, fps: float) -> Case:
     supply = cycle(frames)
 
     def call() -> object:
         return detect(next(supply) if batch == 1 else list(islice(supply, batch)))
 
-    boxes = float(np.mean([len(found) for found in detect(list(frames))]))
+    boxes = float(np.mean([len(found) for found in detect(list(frames))])) if isinstance(detect, Detector) else 0.0
     call()
     durations = [seconds(call) for _ in turns(duration)]
     paced = _paced(call, duration, fps)

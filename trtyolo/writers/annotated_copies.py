@@ -5,8 +5,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from trtyolo.classification import Result
 from trtyolo.core.outputs import Kind
-from trtyolo.detections import Detections
 from trtyolo.media.annotated import FORMATS, PICTURE, VIDEO, save_annotated
 from trtyolo.media.frames import Frame
 from trtyolo.writers.names import Place, distinct
@@ -33,7 +33,7 @@ class AnnotatedCopies:
     def outputs(self) -> list[tuple[Path, Kind]]:
         return [(path, VIDEO if path.suffix.lower() == ".mp4" else PICTURE) for path in self._paths.values()]
 
-    def write(self, frame: Frame, found: Detections) -> None:
+    def write(self, frame: Frame, found: Result) -> None:
         """A video that cannot be written raises once, and is then left as far as it got."""
         path, key = (
             self._paths[str(frame.source), frame.index if frame.paged else 0],

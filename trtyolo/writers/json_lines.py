@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
+from trtyolo.classification import Result
 from trtyolo.core.files import GrowingFile
 from trtyolo.core.outputs import Kind, marked
-from trtyolo.detections import Detections
 from trtyolo.media.frames import Frame
 from trtyolo.media.records import as_record
 
@@ -14,7 +14,7 @@ JSON_LINES = marked(
 )
 
 
-def json_line(frame: Frame, found: Detections) -> bytes:
+def json_line(frame: Frame, found: Result) -> bytes:
     origin: dict[str, object] = {"source": frame.source}
     if frame.fps is not None or frame.paged:
         origin = {"frame": frame.index, **origin} | ({} if frame.paged else {"time": frame.time})
@@ -34,7 +34,7 @@ class JsonLines:
     def outputs(self) -> list[tuple[Path, Kind]]:
         return [(self._path, JSON_LINES)]
 
-    def write(self, frame: Frame, found: Detections) -> None:
+    def write(self, frame: Frame, found: Result) -> None:
         self._file = self._file or GrowingFile(self._path)
         self._file.write(json_line(frame, found))
         self._file.keep()

@@ -4,10 +4,9 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import count
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from trtyolo.core.outputs import Kind
-from trtyolo.detections import Detections
 from trtyolo.media.frames import Frame
 from trtyolo.media.images import page_count
 from trtyolo.media.sources import FeedNames, Source, is_video
@@ -17,7 +16,8 @@ class Writer(Protocol):
     def outputs(self) -> Iterable[tuple[Path, Kind]]:
         """The files that it may write, or of those whose number is not known, the ones that exist."""
 
-    def write(self, frame: Frame, found: Detections) -> None: ...
+    def write(self, frame: Frame, found: Any) -> None:
+        """Takes `Detections`. Those that need no boxes take a `Classification` too."""
 
     def close(self) -> None:
         """Whatever has been given is kept."""

@@ -127,8 +127,8 @@ def test_a_plan_that_does_not_load_or_fit_its_metadata_is_refused(rig, model, tm
     ("changes", "message"),
     [
         ({}, "needs an NVIDIA GPU"),
-        ({"task": "classify"}, "is a classify model"),
-        ({"head": "RTDETRDecoder"}, "RTDETR"),
+        ({"task": "classify"}, "is a classifier that Ultralytics built"),
+        ({"head": "RTDETRDecoder"}, "is an RT-DETR"),
         ({"channels": 1}, "1 input channels"),
         ({"dla": "0"}, "DLA"),
         ({"names": {}}, "lacks some class names"),

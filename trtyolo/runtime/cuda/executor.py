@@ -16,7 +16,7 @@ from trtyolo.runtime.cuda.kernel import LetterboxKernel, compile_kernel
 from trtyolo.runtime.cuda.network import Network
 from trtyolo.runtime.cuda.slot import CudaSlot, Device, captured_sizes
 from trtyolo.runtime.cuda.staging import DeviceInput
-from trtyolo.runtime.executor import Settings
+from trtyolo.runtime.executor import Settings, front_door
 
 
 class CudaExecutor:
@@ -43,8 +43,8 @@ class CudaExecutor:
     def borrow(self, array: Any, gpu: int) -> DeviceFrame:
         if gpu != self._gpu:
             raise TrtyoloError(
-                f"The image is on cuda:{gpu}, but this Detector runs on cuda:{self._gpu}. "
-                f'Move the image there, or make a Detector with device="cuda:{gpu}".'
+                f"The image is on cuda:{gpu}, but this {front_door(self.description)} runs on cuda:{self._gpu}. "
+                f'Move the image there, or make a {front_door(self.description)} with device="cuda:{gpu}".'
             )
         with self.context:  # torch exports only from the current device.
             return borrow(array, self._device.input.stream.handle)

@@ -31,6 +31,7 @@ from trtyolo.runtime.cuda.memory import HostDeviceBuffer
 
 _TAP = np.dtype([("index", np.int32, 2), ("weight", np.int16, 2)])
 _ONE = 2048
+_FILTERED = -1
 WORD = np.dtype(np.uint64)
 
 
@@ -70,6 +71,8 @@ def sampling(letterbox: Letterbox, every_row: bool = False, yuv: YuvLayout | Non
     """`every_row` is for a frame that is on the device whole. The taps also turn and stretch a video's frame."""
     stored_hw, transposed = (yuv.stored_hw, yuv.display.transposed) if yuv else (letterbox.image_hw, False)
     (height, width), (resized_height, resized_width) = stored_hw[:: -1 if transposed else 1], letterbox.resized_hw
+    if letterbox.antialias:
+        return Sampling(np.arange(stored_hw[0]), _filter_taps(letterbox, (height, width), yuv))
     # Past the edge OpenCV gives a column all the weight, but blends a row with itself, which rounds lower.
     down = _axis_taps(height, resized_height, snap_edges=False)
     across = _axis_taps(width, resized_width, snap_edges=True)
@@ -87,6 +90,15 @@ def sampling(letterbox: Letterbox, every_row: bool = False, yuv: YuvLayout | Non
     return Sampling(rows, taps)
 
 
+def _filter_taps(letterbox: Letterbox, source_hw: Size, yuv: YuvLayout | None) -> Array:
+    """The kernel works out an antialiased resize for itself, from three taps that hold the sizes and the offsets."""
+    flips = (yuv.display.flip_rows, yuv.display.flip_columns) if yuv else (0, 0)
+    offsets = -letterbox.top, -letterbox.left
+    return np.array(
+        [(source_hw, (_FILTERED, letterbox.down_first)), (letterbox.resized_hw, (0, 0)), (offsets, flips)], _TAP
+    )
+
+
 def colour_matrix(yuv: YuvLayout) -> tuple[int, ...]:
     """The end of the kernel's `Chroma`, from Y = Kr R + Kg G + Kb B, U = (B - Y) / (2 - 2 Kb), and V likewise."""
     red, blue = LUMA_WEIGHTS[yuv.matrix]
@@ -98,7 +110,12 @@ def colour_matrix(yuv: YuvLayout) -> tuple[int, ...]:
 
 def reads_pairs(letterbox: Letterbox) -> bool:
     (height, width), block = letterbox.resized_hw, letterbox.image_hw[0] // letterbox.resized_hw[0]
-    return block >= 6 and block % 2 == 0 and letterbox.image_hw == (block * height, block * width)
+    return (
+        not letterbox.antialias
+        and block >= 6
+        and block % 2 == 0
+        and letterbox.image_hw == (block * height, block * width)
+    )
 
 
 def pair_taps(letterbox: Letterbox) -> Array:

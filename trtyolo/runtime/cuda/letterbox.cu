@@ -1,4 +1,5 @@
 // Letterboxes a batch of BGR or YUV frames, one thread an output pixel, byte-equal to OpenCV's INTER_LINEAR.
+// For a classifier it scales them with antialiasing and takes their middle, byte-equal to Pillow's BILINEAR.
 // Of a YUV frame, just the pixels that are blended become BGR first, each with its nearest chroma.
 //
 // Everything that depends on a frame is read from its Source, which staging.py writes, so one captured
@@ -11,6 +12,9 @@
 
 // The two source rows (or columns) that one output row (or column) blends, weighted in 2048ths.
 // Both weights are zero in the padding.
+// If the very first weight is negative, the frame is antialiased. It then has three Taps, each with its rows first and
+// its columns second: the source's size, the resized size, and the crop's offset. The first one's second weight says
+// whether to filter down before across, and the last one's weights whether to flip.
 typedef struct {
     int first, second;
     short first_weight, second_weight;
@@ -57,8 +61,63 @@ __device__ static Pixel pixel_at(const Source* source, int row, int column) {
     return converted;
 }
 
+// Along one axis, the source pixels under the triangle that Pillow centres on an output pixel.
+typedef struct {
+    long long centre, reach, step; // in steps of 1 / (2 * resized) of a source pixel, which makes each a whole number
+    long long total;               // of the triangle's heights at those pixels
+    int start, stop;
+} Filter;
+
+#define FILTER_BITS 22
+
+__device__ static long long filter_height(const Filter* filter, int at) {
+    const long long offset = at * filter->step + filter->step / 2 - filter->centre;
+    return filter->reach - (offset < 0 ? -offset : offset);
+}
+
+__device__ static Filter filter_at(int position, int source, int resized) {
+    Filter filter = {(2LL * position + 1) * source, 2LL * (source > resized ? source : resized), 2LL * resized, 0, 0, 0};
+    const long long start = (filter.centre - filter.reach + resized) / filter.step;
+    const long long stop = (filter.centre + filter.reach + resized) / filter.step;
+    filter.start = start < 0 ? 0 : (int)start;
+    filter.stop = stop > source ? source : (int)stop;
+    for (int at = filter.start; at < filter.stop; at++) filter.total += filter_height(&filter, at);
+    return filter;
+}
+
+__device__ static int filter_weight(const Filter* filter, int at) {
+    return (int)(((filter_height(filter, at) << (FILTER_BITS + 1)) + filter->total) / (2 * filter->total));
+}
+
+// Pillow filters along one axis, rounds to bytes, and then filters along the other.
+__device__ static Pixel antialiased(const Source* source, int y, int x) {
+    const Tap* taps = (const Tap*)(source + 1);
+    const Tap size = taps[0], resized = taps[1], crop = taps[2];
+    const Filter down = filter_at(y + crop.first, size.first, resized.first);
+    const Filter across = filter_at(x + crop.second, size.second, resized.second);
+    const int down_first = size.second_weight, half = 1 << (FILTER_BITS - 1);
+    const Filter inner = down_first ? down : across, outer = down_first ? across : down;
+    int sums[3] = {half, half, half};
+    for (int line = outer.start; line < outer.stop; line++) {
+        int along[3] = {half, half, half};
+        for (int at = inner.start; at < inner.stop; at++) {
+            const int row = down_first ? at : line, column = down_first ? line : at;
+            const Pixel pixel = pixel_at(source, crop.first_weight ? size.first - 1 - row : row,
+                                         crop.second_weight ? size.second - 1 - column : column);
+            const int weight = filter_weight(&inner, at);
+            for (int channel = 0; channel < 3; channel++) along[channel] += pixel.bgr[channel] * weight;
+        }
+        const int weight = filter_weight(&outer, line);
+        for (int channel = 0; channel < 3; channel++) sums[channel] += (along[channel] >> FILTER_BITS) * weight;
+    }
+    Pixel pixel;
+    for (int channel = 0; channel < 3; channel++) pixel.bgr[channel] = (unsigned char)(sums[channel] >> FILTER_BITS);
+    return pixel;
+}
+
 __device__ static Pixel sample(const Source* source, int height, int y, int x, int pad) {
     const Tap* taps = (const Tap*)(source + 1);
+    if (taps->first_weight < 0) return antialiased(source, y, x);
     const Tap row = taps[y], column = taps[height + x];
     Pixel pixel = {{(unsigned char)pad, (unsigned char)pad, (unsigned char)pad}};
     if (!(row.first_weight | row.second_weight) || !(column.first_weight | column.second_weight)) return pixel;

@@ -13,7 +13,7 @@ from trtyolo.engine.files import Engine, StockEngine
 from trtyolo.errors import TrtyoloError
 from trtyolo.runtime.cuda.driver import OUT_OF_MEMORY_CURE
 from trtyolo.runtime.cuda.memory import TensorSpec
-from trtyolo.runtime.executor import postprocess, postprocess_stock
+from trtyolo.runtime.executor import postprocessor
 
 
 class Network:
@@ -50,8 +50,8 @@ class Network:
         context = self._new_context(description.batch.largest, largest, stream=None)  # The first profile has these.
         self.outputs = {name: self.spec(name, context) for name in names if name not in inputs}
         """On the largest canvas, as is `images`."""
-        self.postprocess = postprocess_stock if isinstance(engine, StockEngine) else postprocess
-        prefixes = "output0" if isinstance(engine, StockEngine) else ("num_dets", "det_")
+        self.postprocess = postprocessor(description)
+        prefixes = "output0" if isinstance(engine, StockEngine) else ("num_dets", "det_", "top_")
         self.downloads = {name: row for name, row in self.outputs.items() if name.startswith(prefixes)}
         """The outputs that every frame needs. The rest stay on the device until they are fetched."""
 

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from trtyolo.classification import Result
 from trtyolo.core.reporting import median, seconds
 from trtyolo.core.types import Array, Size
-from trtyolo.detections import Detections
 from trtyolo.engine.backend import held_interruptions
 from trtyolo.errors import TrtyoloError
 from trtyolo.media.dlpack import Pixels
@@ -120,7 +120,7 @@ class CudaSlot:
                     outcomes.append(as_ours(error))
         return outcomes
 
-    def run(self, frame: Pixels, settings: Settings) -> Detections:
+    def run(self, frame: Pixels, settings: Settings) -> Result:
         with self._context:
             self._enqueue((frame,), (settings,), launch := (self._only or self._launches_for(frame))[1])
             self._wait()

@@ -193,7 +193,7 @@ def _staged_bytes(frame: Pixels, letterbox: Letterbox) -> int:
 
 def _as_slice(rows: Array) -> Array | slice:
     """Evenly spaced rows, as all are or those of 1080p, are copied faster through a view."""
-    steps = np.unique(np.diff(rows)).tolist() or [1]
+    steps = [1] if rows[-1] - rows[0] == len(rows) - 1 else np.unique(np.diff(rows)).tolist()
     return slice(int(rows[0]), int(rows[-1]) + 1, steps[0]) if len(steps) == 1 else rows
 
 
