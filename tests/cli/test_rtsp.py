@@ -69,7 +69,7 @@ def until_more_come(out, which, count=3):
 
 def test_one_is_killed_and_comes_back_one_freezes_and_sigterm_keeps_everything(folder, server, tmp_path):
     def warned(camera, what):
-        return re.search(rf"warning: rtsp://admin:\*\*\*@\S+/{camera} stopped {what}", (tmp_path / "said").read_text())
+        return re.search(rf"warning: rtsp://\*\*\*@\S+/{camera} stopped {what}", (tmp_path / "said").read_text())
 
     killed, frozen, *_ = server.publish(folder / "clip.mp4", *CAMERAS)
     with predicting(folder, tmp_path, map(server.url, CAMERAS)) as process:
