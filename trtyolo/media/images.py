@@ -177,8 +177,9 @@ def _from_pillow(image: Image.Image, label: str) -> Array:
             return _from_array(np.asarray(image).astype(np.uint16), label)
         if image.mode in ("I", "F"):
             raise TrtyoloError(f"{label} has 32-bit samples, whose range is unknown. Save it with 8 or 16 bits.")
-        pixels = (image if image.mode == "RGB" else image.convert("RGB")).tobytes("raw", "BGR")
-    array = np.frombuffer(pixels, np.uint8).reshape(image.height, image.width, 3)
+        # RGBX is how Pillow holds it. Pillow would reorder it with the GIL held, and OpenCV lets other threads decode.
+        pixels = (image if image.mode == "RGB" else image.convert("RGB")).tobytes("raw", "RGBX")
+    array = cv2.cvtColor(np.frombuffer(pixels, np.uint8).reshape(image.height, image.width, 4), cv2.COLOR_RGBA2BGR)
     if was_wide:
         _check_range(array, 256, label)
     return array
