@@ -19,6 +19,7 @@ from trtyolo.model.options import Batch
 from trtyolo.surgery.graph import subgraph, to_model, widened
 
 _COMPARED = 20
+_Run = tuple[list[Array], list[dict[str, Array]]]
 
 
 def check_model(export: Export, model: onnx.ModelProto, description: Description) -> None:
@@ -34,15 +35,16 @@ def check_model(export: Export, model: onnx.ModelProto, description: Description
         if len(sizes) == 1:
             top_k = min(description.top_k, export.head.anchor_count(export.size_hw) or export.head.classes)
             description = replace(description.at(export.size_hw), top_k=top_k, batch=Batch(1, 2, 2))
+            del session
             session = _session(export.convert(description), description)
         sizes = [export.size_hw]
-    for size_hw in sizes:
-        _compare(
-            export, session, description.at(size_hw), has_every_anchor=prod(size_hw) <= prod(description.sizes[-1])
-        )
+    runs = {size_hw: _run(session, description.at(size_hw)) for size_hw in sizes}
+    del session  # Its memory is free for the export's.
+    for size_hw, run in runs.items():
+        _compare(export, run, description.at(size_hw), has_every_anchor=prod(size_hw) <= prod(description.sizes[-1]))
 
 
-def _compare(export: Export, converted: Any, description: Description, has_every_anchor: bool) -> None:
+def _compare(export: Export, run: _Run, description: Description, has_every_anchor: bool) -> None:
     """At a size past its largest canvas, a graph selects among only the first anchors."""
     layout, protos = export.layout, [export.protos] if export.protos else []
     table = layout.table if description.size_hw == export.size_hw else None
@@ -54,7 +56,7 @@ def _compare(export: Export, converted: Any, description: Description, has_every
     entry = replace(export.entry, dtype=np.dtype(np.float32)) if export.entry.dtype == np.float16 else export.entry
     tolerance, preprocess = 0.05 if half or quantized else 1e-3, description.preprocess
 
-    for image, ours in zip(*_run(converted, description), strict=True):
+    for image, ours in zip(*run, strict=True):
         feed = entry.feed(preprocess.resize_all([image] * (export.entry.batch or 1), description.size_hw), preprocess)
         theirs = dict(zip(names, session.run(names, feed), strict=True))
         for name, wanted in (layout.raw_head(theirs) | ({"protos": theirs[protos[0]][0]} if protos else {})).items():
@@ -78,7 +80,7 @@ def _session(model: onnx.ModelProto, description: Description) -> Any:
     return cpu_session(model, optimize=False)
 
 
-def _run(session: Any, description: Description) -> tuple[list[Array], list[dict[str, Array]]]:
+def _run(session: Any, description: Description) -> _Run:
     """The images, of which there are two if the batch allows, and the converted model's outputs for each."""
     count = max(description.batch.smallest, min(description.batch.largest, 2))
     images = probe_images(description.size_hw, min(count, 2))
