@@ -17,6 +17,11 @@ from trtyolo.surgery.state import Logits
 Values: TypeAlias = Mapping[str, Array]
 
 
+def sigmoid(logits: Array) -> Array:
+    """By way of tanh, which cannot overflow. The golden decoder has its own, so that it checks this one."""
+    return (1 + np.tanh(logits.astype(np.float64) / 2)) / 2
+
+
 @dataclass(frozen=True)
 class Branch:
     """Some channels of one grid of logits, each perhaps scaled and shifted."""

@@ -9,7 +9,7 @@ from math import prod
 import numpy as np
 
 from trtyolo.core.types import Array
-from trtyolo.families.head_layout import Branch
+from trtyolo.families.head_layout import Branch, sigmoid
 from trtyolo.families.table import StockDecoder
 from trtyolo.families.trace import SELECTING, Trace
 from trtyolo.surgery.graph import Tensor, UnknownGraph, is_static
@@ -51,17 +51,15 @@ def read_raw_outputs(trace: Trace, label: str) -> tuple[list[list[Branch]], dict
         raise refusal
     logits = gain * np.concatenate(by_channel)[(np.cumsum(sizes) - sizes)[channel] + cell] + offset
     given = flat(real(noise))
-    is_logit, is_sigmoid = (
-        np.abs(given - one) <= 1e-4 * (1 + np.abs(one)) for one in (logits, (1 + np.tanh(logits / 2)) / 2)
-    )
+    is_logit, is_sigmoid = (np.abs(given - one) <= 1e-4 * (1 + np.abs(one)) for one in (logits, sigmoid(logits)))
 
     used, first = np.unique(channel, return_index=True)
     first_of = np.zeros(len(sizes), np.intp)
     first_of[used] = first
     counts, passes = np.bincount(channel, minlength=len(sizes)), np.bincount(channel, is_sigmoid, len(sizes))
-    sigmoid = passes == counts
+    is_gated = passes == counts
     uniform = all(np.allclose(values, values[first_of[channel]], rtol=1e-3, atol=1e-4) for values in (gain, offset))
-    if not (uniform and (counts[used] == sizes[used]).all() and (sigmoid[channel] | is_logit).all()):
+    if not (uniform and (counts[used] == sizes[used]).all() and (is_gated[channel] | is_logit).all()):
         raise refusal
 
     in_order, levels, sigmoids = used[np.argsort(first)], [], {}
@@ -72,7 +70,7 @@ def read_raw_outputs(trace: Trace, label: str) -> tuple[list[list[Branch]], dict
             if len(own):
                 branch = _branch(tensor, own - starts[tensor.name], gain[first_of[own]], offset[first_of[own]])
                 branches.append((first_of[own[0]], branch))
-                sigmoids[tensor.name] = sigmoid[own]
+                sigmoids[tensor.name] = is_gated[own]
         levels.append([branch for _, branch in sorted(branches, key=lambda pair: pair[0])])
     return levels, sigmoids
 

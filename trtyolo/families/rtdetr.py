@@ -15,7 +15,7 @@ import numpy as np
 
 from trtyolo.core.types import Array, Size
 from trtyolo.errors import TrtyoloError
-from trtyolo.families.head_layout import RowLayout
+from trtyolo.families.head_layout import RowLayout, sigmoid
 from trtyolo.families.trace import Trace
 from trtyolo.model.head import Head, Queries, Selection
 from trtyolo.model.onnx_file import cpu_session
@@ -141,7 +141,7 @@ def _read_ending(graph: Graph, boxes: Tensor, logits: Tensor, label: str) -> Sel
             logits.shape
         )
         for given, xywh, values in zip(session.run(None, feed)[0], *feed.values(), strict=True):
-            fitting &= set(_endings_that_give(given, xywh, _sigmoid(values)))
+            fitting &= set(_endings_that_give(given, xywh, sigmoid(values)))
     return min(fitting, default=None)
 
 
@@ -158,13 +158,9 @@ def _endings_that_give(given: Array, xywh: Array, scores: Array) -> Iterator[Sel
             yield "top_pairs"
 
 
-def _sigmoid(logits: Array) -> Array:
-    return (1 + np.tanh(logits.astype(np.float64) / 2)) / 2
-
-
 def _decode(raw: dict[str, Array], size_hw: Size) -> dict[str, Array]:
     centre, size = np.split(raw["raw_boxes"] * np.array(size_hw[::-1] * 2)[:, None], 2)
-    return {"raw_boxes": np.vstack([centre - size / 2, centre + size / 2]), "raw_scores": _sigmoid(raw["raw_scores"])}
+    return {"raw_boxes": np.vstack([centre - size / 2, centre + size / 2]), "raw_scores": sigmoid(raw["raw_scores"])}
 
 
 def title(head: Head) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 
 from trtyolo.core.types import Array
 from trtyolo.errors import TrtyoloError
-from trtyolo.families.head_layout import Branches, HeadLayout
+from trtyolo.families.head_layout import Branches, HeadLayout, sigmoid
 from trtyolo.families.table import StockDecoding
 from trtyolo.families.trace import Trace
 from trtyolo.media.generated import probe_images, shapes_of_size
@@ -172,7 +172,7 @@ def _size_error(found: Branches, anchors: Anchors, level: int, index: int, facto
     drawn = np.minimum(anchor * factor, np.multiply(size_hw[::-1], 0.7 if factor > 1 else 0.5))
     image, cells = shapes_of_size(size_hw, drawn, found.strides[level], seed=int(factor))
     logits = branch.array(found.respond(image))[index * branch.width // 3 + 2 :][:2, cells[:, 1], cells[:, 0]]
-    return np.median(np.log((1 + np.tanh(logits / 2)) ** 2 * (anchor / drawn)[:, None] + 1e-9), axis=1)
+    return np.median(np.log((2 * sigmoid(logits)) ** 2 * (anchor / drawn)[:, None] + 1e-9), axis=1)
 
 
 def custom(layout: HeadLayout, trace: Trace) -> tuple[Preprocess, str] | None:
