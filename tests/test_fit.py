@@ -167,7 +167,7 @@ def test_one_canvas_gives_a_static_graph_and_several_leave_its_sides_open(tmp_pa
         ({"size": 640}, 1024, 300),
         ({"size": 640, "fit": "16:9"}, 640, 300),
         ({"size": 1280}, 3072, 1200),
-        ({"size": 1280, "classic": True}, 3072, 1200),
+        ({"size": 1280, "classic": True}, 3840, 1200),
         ({"size": 1280, "max_det": 50}, 3072, 50),
     ],
 )

@@ -58,9 +58,8 @@ def test_each_family_and_task(name, options, check, corpus, tmp_path):
     assert verdict.checks[check].value < 0.01
 
 
-def test_a_static_stock_export_refuses_another_size(converted, frames):
-    with pytest.raises(TrtyoloError, match=r"runs at 256x320, but .* only at 320x320"):
-        trtyolo.verify(MODEL, converted(size="256x320"), frames)
+def test_a_static_stock_export_is_compared_at_another_size(converted, frames):
+    assert_all_same(trtyolo.verify(MODEL, converted(size="256x320"), frames))
 
 
 def test_baked_thresholds_are_those_compared_at(converted, frames):

@@ -70,15 +70,22 @@ def test_a_plugin_model_is_quantized_though_no_cpu_can_run_it(model):
     assert operators.count("EfficientNMS_TRT") == 1 and "QuantizeLinear" in operators
 
 
-def test_the_command_reports_the_share_and_keeps_named_layers_float(fp32, frames, tmp_path, capsys):
+def test_the_command_reports_the_share_and_keeps_named_layers_float(frames, tmp_path, capsys):
     cv2.imwrite(str(tmp_path / "scene.png"), frames[0])
-    arguments = ["convert", fp32, "-o", tmp_path / "out.onnx", "--precision", "int8"]
+    arguments = ["convert", MODEL, "-o", tmp_path / "out.onnx", "--precision", "int8"]
     assert cli.run([*map(str, arguments), "--calibrate", str(tmp_path), "--keep-float", "to8", "/up?/"]) == 0
     names = [node.name for node in onnx.load(MODEL).graph.node if node.op_type == "Conv"]
     wanted = {name for name in names if "to8" in name or "/up8/" in name}
     found, lines = described((tmp_path / "out.onnx").read_bytes()).quantization, capsys.readouterr().out.splitlines()
     assert len(wanted) > 8 and wanted <= set(found.float_layers) and found.int8_share < 0.8
     assert f"{found.int8_share:.1%}" in lines[1] and tuple(map(str.strip, lines[2:])) == found.float_layers
+
+
+def test_a_layer_s_name_keeps_its_parts_float_in_a_lightened_model(fp32, frames, tmp_path):
+    name = "/network/up8/enter/enter.0/Conv"
+    parts = {node.name for node in onnx.load(fp32).graph.node if node.op_type == "Conv" and name in node.name}
+    trtyolo.convert(fp32, tmp_path / "out.onnx", precision="int8", calibrate=frames[:1], keep_float=name)
+    assert len(parts) > 1 and parts <= set(described((tmp_path / "out.onnx").read_bytes()).quantization.float_layers)
 
 
 def test_the_graph_script_runs(model, folder, tmp_path):

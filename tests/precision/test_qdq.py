@@ -9,6 +9,7 @@ import onnxruntime
 import pytest
 
 import trtyolo
+from trtyolo.demo import MODEL
 from trtyolo.demo.scenes import scene
 from trtyolo.golden.boxes import iou
 from trtyolo.model.onnx_file import cpu_session, description_of
@@ -54,17 +55,20 @@ def test_weights_are_per_channel_inputs_per_tensor_and_biases_float(int8_graph):
     assert len(convolutions) > 25
     for node in convolutions:
         source, weights = node.i(0), node.i(1)
-        assert (source.op, source.i().op, source.inputs[1].shape) == ("DequantizeLinear", "QuantizeLinear", ())
+        assert (source.op, source.i().op, source.inputs[1].values.shape) == ("DequantizeLinear", "QuantizeLinear", ())
         assert source.inputs[1].values == source.i().inputs[1].values
         integers, scales = (tensor.values for tensor in weights.inputs[:2])
         assert (integers.dtype, scales.shape, weights.attrs["axis"]) == (np.int8, integers.shape[:1], 0)
         assert node.inputs[2].values.dtype == np.float16
 
 
-def test_no_tensor_is_wanted_at_two_scales(int8_graph):
-    joined = [tensor for node in nodes(int8_graph, "Concat") for tensor in node.inputs]
+def test_no_tensor_is_wanted_at_two_scales(int8_graph, frames, tmp_path):
+    trtyolo.convert(MODEL, tmp_path / "m.onnx", precision="int8", calibrate=frames[:2])
+    from_stock = gs.import_onnx(onnx.load(tmp_path / "m.onnx"))
+    joined = [tensor for node in nodes(from_stock, "Concat") for tensor in node.inputs]
     assert sum(len(tensor.outputs) > 1 and bool(scales_wanted_of(tensor)) for tensor in joined) > 5
-    assert max(len(scales_wanted_of(tensor)) for node in int8_graph.nodes for tensor in node.outputs) == 1
+    for graph in from_stock, int8_graph:
+        assert max(len(scales_wanted_of(tensor)) for node in graph.nodes for tensor in node.outputs) == 1
 
 
 def test_a_residual_between_int8_layers_has_a_quantized_skip(int8_graph):
