@@ -18,7 +18,7 @@ from trtyolo import TrtyoloError
 from trtyolo.demo import MODEL
 
 pytestmark = pytest.mark.skipif(not find_spec("ray"), reason="needs the interop extra")
-FIELDS = ["xyxy", "confidence", "class_id", "class_name"]
+FIELDS = ["width", "height", "xyxy", "confidence", "class_id", "class_name"]
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +86,7 @@ def test_rows_equal_predicts_and_bad_images_are_named_under_one_schema(
     assert rows == as_rows(records) and rows[-1]["xyxy"] == []
     assert "x-cut.jpg cannot be decoded" in cut["error"] and "missing.png: No such file" in missing["error"]
     assert [row["source"] for row in (cut, missing, misnamed)] == ["in/x-cut.jpg", "missing.png", r"n\udcff.png"]
-    assert [cut[field] for field in FIELDS] == [None] * 4
+    assert [cut[field] for field in FIELDS] == [None] * len(FIELDS)
     assert len(schemas) == 12 and all(schema == schemas[0] for schema in schemas)
     assert schemas[0].names == ["source", *FIELDS, "error"]
 

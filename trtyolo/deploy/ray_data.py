@@ -138,4 +138,4 @@ def _schema(task: Task) -> "pa.Schema":
     by_task = {"segment": {"mask_rle": rle}, "pose": {"keypoints": pa.list_(numbers)}, "obb": {"xywhr": numbers}}
     each = {"xyxy": numbers, "confidence": pa.float64(), "class_id": pa.int32(), "class_name": pa.string()}
     lists = {name: pa.list_(kind) for name, kind in (each | by_task.get(task, {})).items()}
-    return pa.schema({"source": pa.string(), **lists, "error": pa.string()})
+    return pa.schema({"source": pa.string(), "width": pa.int32(), "height": pa.int32(), **lists, "error": pa.string()})

@@ -11,14 +11,15 @@ from trtyolo.detections import Detections
 
 
 def as_record(found: Result) -> dict[str, Any]:
+    size = {"width": found.image_hw[1], "height": found.image_hw[0]}
     record: dict[str, Any] = {
         "confidence": _rounded(found.confidence, 6),
         "class_id": found.class_id.tolist(),
         "class_name": found.class_name,
     }
     if not isinstance(found, Detections):
-        return record
-    record = {"xyxy": _rounded(found.xyxy, 3), **record}
+        return size | record
+    record = {**size, "xyxy": _rounded(found.xyxy, 3), **record}
     if found.track_id is not None:
         record["track_id"] = found.track_id.tolist()
     if found.keypoints is not None:

@@ -18,10 +18,8 @@ def json_line(frame: Frame, found: Result) -> bytes:
     origin: dict[str, object] = {"source": frame.source}
     if frame.fps is not None or frame.paged:
         origin = {"frame": frame.index, **origin} | ({} if frame.paged else {"time": frame.time})
-    height, width = found.image_hw
-    record = {**origin, "width": width, "height": height, **as_record(found)}
     # The standard library's encoder, since it escapes file names that are not valid Unicode.
-    return json.dumps(record, separators=(",", ":")).encode() + b"\n"
+    return json.dumps(origin | as_record(found), separators=(",", ":")).encode() + b"\n"
 
 
 class JsonLines:
