@@ -34,7 +34,7 @@ def test_a_stale_description_or_a_foreign_plan_is_refused_with_the_command_that_
         replace(engine, manifest=replace(engine.manifest, targets=())),
     ):
         faulty.save(path)
-        with pytest.raises(TrtyoloError, match=r"trtyolo build demo\.onnx -o '.*my model\.engine' --precision fp32"):
+        with pytest.raises(TrtyoloError, match=r'trtyolo build demo\.onnx -o ".*my model\.engine" --precision fp32'):
             Detector(path)
 
 
