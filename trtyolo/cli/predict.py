@@ -129,7 +129,7 @@ def predict(
                         writer.write(frame, found)
                     except TrtyoloError as error:
                         report(error)
-                place = f" frame {frame.index}" * (frame.fps is not None or frame.paged)
+                place = f" frame {frame.index}" * frame.is_numbered
                 say(one_line(f"{frame.source}{place}: {tally(found)}"))
                 progress("Detecting" if for_boxes else "Classifying", done + failures, total)
                 sizes[found.image_hw] += 1

@@ -13,7 +13,8 @@ from trtyolo.core.types import Array
 
 _FONT = cv2.FONT_HERSHEY_SIMPLEX
 _SMALLEST_TEXT = 0.32
-_VISIBLE = 0.5
+VISIBLE = 0.5
+"""From this visibility up, a keypoint is drawn, and is labelled as seen."""
 _MOST_HIDDEN = 0.2
 """The share of another object, or of another label, that a label may cover."""
 # COCO's 17 keypoints as chains: head, arms and shoulders, legs and hips, and the two flanks.
@@ -68,7 +69,7 @@ def _colour(class_id: int) -> Colour:
 
 
 def _draw_keypoints(canvas: Array, keypoints: Array, colour: Colour, weight: int) -> None:
-    seen = {i: (round(x), round(y)) for i, (x, y, v) in enumerate(keypoints.tolist()) if v >= _VISIBLE and x + y >= 0}
+    seen = {i: (round(x), round(y)) for i, (x, y, v) in enumerate(keypoints.tolist()) if v >= VISIBLE and x + y >= 0}
     for limb in _COCO_LIMBS if len(keypoints) == 17 else ():
         for start, end in pairwise(limb):
             if start in seen and end in seen:

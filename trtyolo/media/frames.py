@@ -47,6 +47,11 @@ class Frame:
         """HxWx3 uint8 BGR, which a video's frame becomes on first use. For an array on the GPU, that array."""
         return self.pixels.array if isinstance(self.pixels, DeviceFrame) else np.asanyarray(self.pixels)
 
+    @property
+    def is_numbered(self) -> bool:
+        """Whether `index` is its place within its source, as for a video's frame or a page."""
+        return self.fps is not None or self.paged
+
     def holding(self, pixels: Any) -> "Frame":
         """`dataclasses.replace`, in a third of its time."""
         return Frame(pixels, self.source, self.index, self.fps, self.live, self.time, self.paged)

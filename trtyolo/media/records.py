@@ -1,5 +1,6 @@
 """Results as plain data, for JSON Lines."""
 
+import json
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,11 @@ def as_record(found: Result) -> dict[str, Any]:
     if found.masks is not None:
         record["mask_rle"] = [coco_rle(found.masks, index) for index in range(len(found))]
     return record
+
+
+def as_json(value: object) -> bytes:
+    """By the standard library's encoder, since it escapes file names that are not valid Unicode."""
+    return json.dumps(value, separators=(",", ":")).encode()
 
 
 def _rounded(values: Array, digits: int) -> Any:

@@ -1,6 +1,5 @@
 """A COCO dataset whose annotations are the detections, each with its score."""
 
-import json
 import re
 from collections.abc import Mapping
 from contextlib import closing
@@ -8,17 +7,17 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from trtyolo.core.drawing import VISIBLE
 from trtyolo.core.files import GrowingFile
 from trtyolo.core.outputs import Kind, marked
 from trtyolo.detections import Detections, corners
 from trtyolo.media.frames import Frame
-from trtyolo.media.records import coco_rle
+from trtyolo.media.records import as_json, coco_rle
 from trtyolo.parity.labels.categories import COCO_IDS
 from trtyolo.writers.names import Place
 
 _START = b'{"info":{"description":"Model-labelled by trtyolo"},"licenses":[],\n"annotations":['
 COCO = marked("a COCO file", rb"\A" + re.escape(_START.partition(b"}")[0]))
-_VISIBLE = 0.5
 
 
 class CocoFile:
@@ -52,13 +51,13 @@ class CocoFile:
         )
         for index, class_id in enumerate(found.class_id.tolist()):
             ids = {"id": self._count + 1, "image_id": image["id"], "category_id": self._categories[class_id]["id"]}
-            self._file.write(b"," * bool(self._count) + b"\n" + _encoded(ids | _annotation(found, index)))
+            self._file.write(b"," * bool(self._count) + b"\n" + as_json(ids | _annotation(found, index)))
             self._count += 1
 
     def close(self) -> None:
         if self._file:
             with closing(self._file):
-                images, categories = _encoded(list(self._images.values())), _encoded(self._categories)
+                images, categories = as_json(list(self._images.values())), as_json(self._categories)
                 self._file.write(b'\n],"images":%s,\n"categories":%s}\n' % (images, categories))
                 self._file.keep()
 
@@ -87,12 +86,8 @@ def _annotation(found: Detections, index: int) -> dict[str, Any]:
         outline = corners(found.xywhr[index : index + 1]).astype(float).round(3)
         area, more = float(found.xywhr[index, 2:4].prod()), {"segmentation": outline.reshape(1, -1).tolist()}
     if found.keypoints is not None:
-        points = [(round(x, 3), round(y, 3), 2 * (v >= _VISIBLE)) for x, y, v in found.keypoints[index].tolist()]
+        points = [(round(x, 3), round(y, 3), 2 * (v >= VISIBLE)) for x, y, v in found.keypoints[index].tolist()]
         more = {"keypoints": list(chain.from_iterable(points)), "num_keypoints": sum(bool(v) for *_, v in points)}
     if found.track_id is not None:
         more["track_id"] = int(found.track_id[index])
     return {"bbox": box, "area": round(area, 3), "iscrowd": 0, "score": score, **more}
-
-
-def _encoded(value: object) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()

@@ -1,13 +1,12 @@
 """A line of JSON for each picture or frame, which can be read as soon as it is made."""
 
-import json
 from pathlib import Path
 
 from trtyolo.classification import Result
 from trtyolo.core.files import GrowingFile
 from trtyolo.core.outputs import Kind, marked
 from trtyolo.media.frames import Frame
-from trtyolo.media.records import as_record
+from trtyolo.media.records import as_json, as_record
 
 JSON_LINES = marked(
     "a file of JSON Lines", rb'\A\{("frame":\d+,)?"source":"[^\n]*"(xyxy|confidence|class_id)":\[', within=2**16
@@ -16,10 +15,9 @@ JSON_LINES = marked(
 
 def json_line(frame: Frame, found: Result) -> bytes:
     origin: dict[str, object] = {"source": frame.source}
-    if frame.fps is not None or frame.paged:
+    if frame.is_numbered:
         origin = {"frame": frame.index, **origin} | ({} if frame.paged else {"time": frame.time})
-    # The standard library's encoder, since it escapes file names that are not valid Unicode.
-    return json.dumps(origin | as_record(found), separators=(",", ":")).encode() + b"\n"
+    return as_json(origin | as_record(found)) + b"\n"
 
 
 class JsonLines:

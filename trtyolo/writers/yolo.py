@@ -9,6 +9,7 @@ import cv2
 import numpy as np
 import yaml
 
+from trtyolo.core.drawing import VISIBLE
 from trtyolo.core.files import atomic_write, read_file, write_together
 from trtyolo.core.outputs import Kind, marked
 from trtyolo.core.types import Array
@@ -21,7 +22,6 @@ _DATASET = marked("a dataset YAML", rb"\A" + _HEADING.strip().encode())
 _DIGITS = 7
 """One more than labelling tools write, so a file that has been corrected in one is no longer taken for ours."""
 _OUR_LINES = re.compile(rb"(\d+( [01]\.\d{%d}| [02])+\r?\n)+" % _DIGITS)
-_VISIBLE = 0.5
 
 
 class YoloFolder:
@@ -75,7 +75,7 @@ def _line(found: Detections, index: int) -> str:
         first, second = found.xyxy[index].astype(float).reshape(2, 2)
         shape = fractions(np.array([(first + second) / 2, second - first]))
     if found.keypoints is not None:
-        shape += "".join(f"{fractions(point[:2])} {2 * (point[2] >= _VISIBLE)}" for point in found.keypoints[index])
+        shape += "".join(f"{fractions(point[:2])} {2 * (point[2] >= VISIBLE)}" for point in found.keypoints[index])
     return f"{found.class_id[index]}{shape}\n"
 
 
